@@ -115,13 +115,13 @@ def _from_properties(exported: object) -> Gpu:
     """Checks cuDNN's description of a GPU, parsed from JSON, and returns that GPU."""
     if not isinstance(exported, dict):
         raise ArgumentError(f"A GPU is one of {GPU_NAMES}, or cuDNN's JSON description of one.")
-    # cuDNN 9.29 needs the bus width, which earlier versions do not export.
+    # cuDNN 9.29 needs the bus width, which earlier versions do not export. The H100's stands in.
     properties = {"deviceName": "a GPU", "memoryBusWidth": 5120} | exported
     # cuDNN divides by some of these properties without checking for zero.
-    for key in (*_COLUMNS, *_COMMON_PROPERTIES):
+    for key in (*_COLUMNS, *_COMMON_PROPERTIES):  # Every numeric property is required.
         value = properties.get(key)
         least = 0 if key in _MAY_BE_ZERO else 1
-        may_be_list = isinstance(_COMMON_PROPERTIES.get(key), list)
+        may_be_list = isinstance(_COMMON_PROPERTIES.get(key), list)  # As "maxGridSize" is.
         numbers = value if may_be_list and isinstance(value, list) else [value]
         are_valid = all(
             isinstance(number, int) and least <= number < _PROPERTY_LIMIT for number in numbers
@@ -193,14 +193,14 @@ class Settings(NamedTuple):
 
 
 def current_settings(tf32_switch: tuple[str, str]) -> tuple[bool, bool]:
-    """Returns the fields of Settings as a plain tuple, since every call on a GPU asks.
+    """Returns (tf32, deterministic) as a plain tuple, which is faster to make than Settings.
 
     `tf32_switch` is the backend and the operation of one of torch's float32 precision settings,
     such as ("cuda", "matmul").
     """
     deterministic = compat.are_algorithms_deterministic()
     _, operation = tf32_switch
-    if operation == "conv":
+    if operation == "conv":  # `torch.backends.cudnn.deterministic` applies to convolutions too.
         deterministic = deterministic or compat.is_cudnn_deterministic()
     return compat.float32_precision(*tf32_switch) == "tf32", deterministic
 

@@ -1,4 +1,10 @@
-"""Graph: a problem that can be run, printed, lowered to cuDNN, and checked against a GPU."""
+"""Graph: a problem that can be run, printed, lowered to cuDNN, and checked against a GPU.
+
+A problem is an operator with its options and its operands' types, shapes and strides. A route is a
+back end, such as "cudnn" or "torch". A candidate is one of a route's methods for the problem, and
+has kernels. To upcast is to turn quantized operands into floats before they are multiplied. A
+bucket is a rounded-up number of rows: all sizes that round to it share a kernel.
+"""
 
 import textwrap
 import typing
@@ -53,13 +59,14 @@ class Graph:
         """Checks the call as running it would, and keeps meta tensors in place of its operands."""
         operator, options, operands, route, strict, out = call
         operator.check_types(operands)
-        first_output = checked_outputs(operator, options, operands)[0]
+        first_output = checked_outputs(operator, options, operands)[0]  # Its shape and type.
         if out is not None:
             check_out(out, first_output, operands[0].device)
         self._problem = Problem.of(operator, options, operands)
         # A caller's own meta tensors are kept as they are. Their storage may have room for more
         # rows, and `check` then reports that padding the rows needs no copy.
         are_meta = operands[0].device.type == "meta"
+        # `_samples` has a meta tensor for each operand, or None for an absent one.
         self._samples = operands if are_meta else self._problem.samples
         self._policy = Policy(route, bool(strict))
         selection.check_policy(self._policy)
@@ -138,13 +145,18 @@ class Graph:
         return library.to_pygraph(description, target)
 
     def check(self, gpu: object = None) -> Support:
-        """Says how a GPU would run this, and compiles the kernel. The GPU need not be here."""
+        """Says how a GPU would run this, and compiles the kernel. The GPU need not be here.
+
+        An empty problem needs no kernel, and counts as native. The status is "unknown" if the GPU
+        is absent, and a better kernel than any that could be built may exist on the real one.
+        """
         problem = self._problem
         target = self._target(gpu)
         route = self._policy.route
         library.require_compiler()
         if problem.is_empty:
-            return Support("native", None, _EMPTY, "torch")
+            return Support("native", None, _EMPTY, "torch")  # None: it uses no cuDNN engine.
+        # `choice` has the kernel that a run would try first, with its candidate and its route.
         choice, real_gpu_may_do_better = selection.forecast(problem, target, route)
         if real_gpu_may_do_better:
             reason = "It is native if cuBLASLt takes it, which only the real GPU can tell."
@@ -163,7 +175,7 @@ class Graph:
 
     def _cost_with(self, kernel: Kernel) -> Cost:
         """Returns what one call costs with this kernel, with any copy into `out`."""
-        run = kernel.prepare(self._problem)
+        run = kernel.prepare(self._problem)  # A function: (operands, out or None) -> results.
         out = self._out
 
         def call() -> list[Operand]:
@@ -172,16 +184,18 @@ class Graph:
                 y = copied_into(out, y)
             return [y, *other_results]
 
+        # On meta tensors nothing is computed. Launches and temporary bytes are only counted.
         return cost_of(call)
 
     def _problems_up_to(self, max_rows: int) -> list[Problem]:
-        """Returns the problem at each bucket of rows up to that of `max_rows`.
+        """Returns the problem at each bucket of rows up to that of `max_rows`: 1, 4, 8 for 5.
 
         Raises ArgumentError if `max_rows` is out of range, or if the problem's rows cannot vary.
         """
         problem = self._problem
         if type(max_rows) is not int or not 1 <= max_rows <= _MOST_ROWS:
             raise ArgumentError(f"max_rows is from 1 to {_MOST_ROWS}, not {max_rows!r}.")
+        # `row_operands` lists the operands whose rows can be padded, such as the input of `linear`.
         if not problem.row_operands or problem.is_empty:
             raise ArgumentError(f"{problem} has no rows that can vary. Leave max_rows out.")
         return [problem.resized_to_rows(rows) for rows in buckets.buckets_up_to(max_rows)]
@@ -202,6 +216,7 @@ class Graph:
             choices = selection.choice_and_fallbacks(problem, target, route)
             if not choices:
                 raise UnsupportedGraphError(selection.no_kernel(self._problem, target, route))
+            # The first is the kernel that a run would try first. All of them are compiled by now.
             best = choices[0].candidate
             if self._policy.strict and best.upcast:
                 raise UnsupportedGraphError(f"{best.reason} strict=True refuses that.")

@@ -1,6 +1,10 @@
 """Quantization-aware training: the operands of the forward pass, as a converted layer has them.
 
 Gradients pass straight through a QuantizedTensor, so the backward pass needs no code of its own.
+
+A static scale is one that calibration fixed. To rotate is to apply a Hadamard transform of the size
+`rotate` along the input features. Cuts say how a tensor is sharded among ranks, or are None. Fused
+weights, such as those of q, k and v, share one tensor-level scale.
 """
 
 from collections.abc import Sequence
@@ -33,6 +37,7 @@ class Details(NamedTuple):
         """Returns a planned layer's details, with static scales if calibration found its range."""
         scales = {}
         if entry.activations is not None and entry.is_static and entry.input_range:
+            # The scales for that range, by their names in `quantize`, such as {"scale": ...}.
             scales = fixed_scales(entry.activations, entry.input_range)
         scalar_scales = tuple(
             (name, torch.tensor(float(scale.item()), device="cpu"))
@@ -58,6 +63,7 @@ def _range_of_fused(
     `w` is this rank's shard, and `cuts` says how it was sharded. Each of `fused_weights` may be a
     DTensor or a whole tensor.
     """
+    # `whole_extremes` gives a few values with the range of a tensor, over all of its shards.
     extremes = [whole_extremes(_rotated_weight(w.detach(), rotate), cuts)]
     for weight in fused_weights:
         weight = weight.detach()
@@ -65,7 +71,7 @@ def _range_of_fused(
         if is_dtensor(weight) and rotate is None:  # One that is to be rotated is gathered instead.
             weight_cuts = Cuts.of(weight.device_mesh, weight.placements)
             weight = weight.to_local()
-        # FSDP's mixed precision casts only the weights that it has gathered.
+        # Under FSDP's mixed precision, w has been cast already and this weight may not have been.
         values = _rotated_weight(gathered(weight).to(w.dtype), rotate)
         extremes.append(whole_extremes(values, weight_cuts).to(w.device))
     return torch.cat(extremes).float()
@@ -99,6 +105,7 @@ def forward_operands(
     swizzle_w = may_swizzle and can_swizzle(recipe.weight)
     weight_options = ScaleOptions(scale_rule=details.scale_rule, **shared_scales)
     rotated_w = _rotated_weight(w, details.rotate)
+    # `quantize_part` quantizes this rank's shard, with scales that agree among the ranks.
     quantized_w = quantize_part(rotated_w, recipe.weight, weight_cuts, weight_options, swizzle_w)
 
     x = rotated(x, details.rotate)

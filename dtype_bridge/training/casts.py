@@ -1,4 +1,9 @@
-"""The three casts of a step, each to the form that the device's products read."""
+"""The three casts of a step, each to the form that the device's products read.
+
+A training step quantizes the input x, the weight W and the output's gradient dy. Each takes part in
+two products, which sum along different axes, so each is quantized by rows and by columns. A job
+describes such a cast. Cuts say how a tensor is sharded among ranks, and are None if it is whole.
+"""
 
 from typing import NamedTuple
 
@@ -56,6 +61,7 @@ class Caster(NamedTuple):
         is_nvidia_gpu, has_block_scaling = self.hardware
         # The same values, restated in a scheme that the GPU multiplies if there is one.
         stored = tensor_core_scheme(scheme, has_block_scaling) if is_nvidia_gpu else scheme
+        # Swizzled scales are in the order that block-scaled tensor cores read.
         swizzled = has_block_scaling and can_swizzle(stored)
         return TwoWayJob(scheme, stored, swizzled, hadamard or 1)  # 1 is no transform.
 
@@ -81,6 +87,7 @@ class Caster(NamedTuple):
         has_local_scales = bool(scheme.block) and -1 not in scheme.block and not scheme.global_scale
         if cuts is not None and not has_local_scales:  # One pass would see only this rank's part.
             return in_two_passes(x, job, seeds, both, cuts)
+        # `fits_tiles` says whether the one-pass kernel takes this block shape and element type.
         fits_one_pass = self.hardware.is_nvidia_gpu and job.fits_tiles and x.numel() > 0
         cast = in_one_pass if fits_one_pass else in_two_passes
         return cast(x, job, seeds, both)

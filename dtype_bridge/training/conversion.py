@@ -1,4 +1,10 @@
-"""Puts a model's linear layers on a recipe, and takes them off."""
+"""Puts a model's linear layers on a recipe, and takes them off.
+
+A recipe says how a layer's input, weight and output gradient are quantized. A plan has an entry for
+each layer, with its weight's `scheme`, or None to leave it alone, and its input's as `activations`.
+A survey lists a model's modules, and the layers that a plan could convert. An obstacle is a reason
+why a layer cannot be on a recipe.
+"""
 
 import warnings
 from collections import defaultdict
@@ -66,6 +72,7 @@ def _warn_of_omissions(obstacles: Mapping[str, str], chosen_plan: Plan) -> None:
     names_by_obstacle = defaultdict(list)
     for name, obstacle in obstacles.items():
         names_by_obstacle[obstacle].append(name)
+    # A plan can also quantize operations outside layers, and KV caches. Training does neither.
     operators = [name for name, entry in chosen_plan.operators.items() if entry.activations]
     names_by_obstacle["they are not layers"] = [*operators, *chosen_plan.caches]
     for obstacle, names in names_by_obstacle.items():
@@ -97,7 +104,7 @@ def _settings(
             cut=cut_of(survey.layer(name), is_transposed),
         )
         if settings.cut is not None:
-            with naming(shown(name)):
+            with naming(shown(name)):  # Puts the layer's name in front of any error.
                 check_cut(settings.cut, settings.recipe, entry.rotate)
         yield name, settings
 
@@ -124,11 +131,10 @@ def convert(
 
     It warns of layers that cannot be on a recipe, and raises ArgumentError if none can.
     """
-    survey = Survey(model)  # Lists the model's modules, and the layers that a plan could convert.
+    survey = Survey(model)
     for name, module in survey.modules.items():
-        is_converted = bool(
-            layer_plans_of(module)
-        )  # Only a layer converted for inference has plans.
+        # Only a layer that was converted for inference keeps plans.
+        is_converted = bool(layer_plans_of(module))
         if is_converted:
             raise ArgumentError(f"{shown(name)} is converted for inference. Call models.restore.")
     if isinstance(recipe, Plan):
@@ -159,10 +165,10 @@ def convert(
     _warn_of_omissions(obstacles, chosen_plan)
 
     settings_by_name = dict(_settings(survey, chosen_entries, common_recipe))
-    with uninterrupted():
+    with uninterrupted():  # Holds Ctrl-C back, so that it cannot leave the model half converted.
         restore(model)  # Takes off any earlier recipe.
         for name, reason in reasons_left_out.items():
-            vars(survey.layer(name))[LEFT_OUT] = reason
+            vars(survey.layer(name))[LEFT_OUT] = reason  # `training.check` reports it.
         for name, layer_settings in settings_by_name.items():
             _put_on(survey.layer(name), survey.modules[parent_of(name)], layer_settings)
     return model

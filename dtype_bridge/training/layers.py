@@ -1,4 +1,9 @@
-"""The class that a linear layer has while it is on a recipe."""
+"""The class that a linear layer has while it is on a recipe.
+
+A recipe says how the input, the weight and the output's gradient are quantized. Under tensor
+parallelism, a weight's cut says how it is sharded among the ranks. Fused layers, such as q, k and
+v, are those that share one tensor-level scale.
+"""
 
 import functools
 import math
@@ -23,7 +28,7 @@ from dtype_bridge.training.recipes import Recipe
 class LayerSettings(NamedTuple):
     recipe: Recipe
     is_transposed: bool  # Whether the weight is [in, out].
-    details: Details
+    details: Details  # Its static input scales, scale rule and rotation.
     fused: tuple[nn.Module, ...]  # Those that share a tensor-level scale with it, itself included.
     # How tensor parallelism had cut the weight when it was converted. transformers takes a layer's
     # DTensors off for some of its calls.
@@ -56,7 +61,8 @@ def _indivisible_run(recipe: Recipe, is_input_axis: bool, rotate: int | None) ->
     """Returns the number that each rank's share of an axis of the weight must be a multiple of.
 
     No quantization block or rotation may span two ranks. With MXFP8 it is 32 along either axis.
-    `rotate` is the size of the rotation along the input axis, or None.
+    `rotate` is the size of the Hadamard rotation along the input axis, or None. A scheme's `block`
+    has an extent for each axis that it spans: (32,), (128, 128), or () for one scale in all.
     """
     extents: tuple[int, ...]
     if is_input_axis:
@@ -91,9 +97,8 @@ def _out_by_in_cuts(cut: CutMatrix) -> Cuts | None:
 
 def _weight_of_sibling(layer: nn.Module) -> Tensor:
     """Returns a fused layer's weight as [out, in], even while a hook has offloaded it."""
-    place = offloading.offload_place_of(
-        layer
-    )  # Where its tensors are kept, or None if not offloaded.
+    # Where its tensors are kept, or None if it is not offloaded.
+    place = offloading.offload_place_of(layer)
     return weight_of(layer) if place is None else _as_out_by_in(layer, place.read("weight"))
 
 
@@ -144,7 +149,9 @@ class Trained(Derived):
             )
 
         if cut is not None and is_dtensor(x):
+            # This runs `product` on each rank's shards, and makes a DTensor of the results.
             return sharded_product(product, x, bias, cut)
         if isinstance(x, Tensor) and x.is_nested:
+            # This runs `product` on the plain tensors inside x, and nests the results as x is.
             return over_nested(functools.partial(product, bias=bias), x)
         return product(x, bias)

@@ -1,4 +1,8 @@
-"""A linear layer's three products: y = x W^T, dx = dy W and dW = dy^T x."""
+"""A linear layer's three products: y = x W^T, dx = dy W and dW = dy^T x.
+
+A recipe says how x, W and dy are quantized, and a Caster does so. A tensor quantized by rows has
+its blocks along its last axis. One quantized by columns is its transpose, quantized by rows.
+"""
 
 import math
 from collections.abc import Sequence
@@ -30,10 +34,10 @@ def _product(
     dtype: torch.dtype,
     hardware: Hardware,
 ) -> Tensor:
-    """Returns a b^T + bias in this dtype."""
+    """Returns a b^T + bias in this dtype. The types allow None only to suit the casts' results."""
     assert a is not None and b is not None
-    # The "cpu" route trades time for memory by not dequantizing a whole weight. Here both operands
-    # are temporaries anyway, so torch's route is the better one.
+    # `route` forces a back end, and None leaves it open. The "cpu" back end is avoided: it
+    # spends time to avoid dequantizing a whole weight. Here both operands are temporaries anyway.
     route = None if hardware.is_nvidia_gpu else "torch"
     y = functional.linear(a, b, bias, out_dtype=dtype, route=route)
     assert isinstance(y, Tensor)
@@ -90,7 +94,10 @@ class _QuantizedProducts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        """Returns dx, dW and the bias's gradient, and None for each of the other arguments."""
+        """Returns dx, dW and the bias's gradient, and None for each of the other arguments.
+
+        dx and dW are products with None for a bias. Raises ArgumentError for `create_graph=True`.
+        """
         creates_graph = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         if creates_graph:
             raise ArgumentError(
@@ -136,9 +143,12 @@ def multiply(
 ) -> Tensor:
     """Returns x w^T + bias, computed as the recipe says.
 
-    With `cuts`, `w` is this rank's part of the weight, and `x` what that part multiplies.
-    `details` and `fused_weights` apply only to quantization-aware training. Raises ArgumentError if
-    the shapes or dtypes do not fit, and for a quantized backward pass under vmap or torch.func.
+    `cuts` says how the weight is sharded: `w` is then this rank's part, and `x` what it multiplies.
+    Only quantization-aware training uses `details`, the layer's static scales and rotation, and
+    `fused_weights`, the other weights that share a tensor-level scale with w.
+
+    Raises ArgumentError if the shapes or dtypes do not fit, and for a quantized backward pass under
+    vmap or torch.func.
     """
     check_tensor(x, "x")
     check_tensor(w, "w")

@@ -1,4 +1,9 @@
-"""check: how a GPU would run the three products of each layer."""
+"""check: how a GPU would run the three products of each layer.
+
+They are y = x W^T, dx = dy W and dW = dy^T x. `linear(a, b)` is a b^T, so the last two take
+transposes. A cast quantizes x, W or dy. Its result `by_rows` is the quantized tensor, and
+`by_columns` is the quantized transpose. All tensors are on meta, so launches are only counted.
+"""
 
 import functools
 from typing import NamedTuple

@@ -1,4 +1,10 @@
-"""attention: softmax(q k^T x scale) v, in 16 bits, FP8 or MXFP8."""
+"""attention: softmax(q k^T x scale) v, in 16 bits, FP8 or MXFP8.
+
+q, k and v are [batch, heads, sequence, head size]. With `lengths`, k and v are a cache, of which
+only each sequence's first keys are valid. With a `block_table`, which lists each sequence's pages,
+they are [pages, heads, page size, head size]. The capacity is how many keys a sequence has room
+for. The first-use check runs a new kernel once, and compares parts of its result with torch's.
+"""
 
 import enum
 from collections.abc import Iterator
@@ -68,7 +74,10 @@ def _is_mxfp8(x: Operand, axes: tuple[int, ...]) -> bool:
 
 
 def precision_of(q: Operand, k: Operand, v: Operand) -> Precision | None:
-    """Returns the kind of attention kernel that takes these operands as they are, if any does."""
+    """Returns the kind of attention kernel that takes these operands as they are, if any does.
+
+    All three have to be 16-bit floats, or MXFP8, or of one FP8 dtype with at most one scale each.
+    """
     if all(map(is_high_precision, (q, k, v))):
         return Precision.HALF if q.dtype.itemsize == 2 else None
     if (
@@ -77,7 +86,7 @@ def precision_of(q: Operand, k: Operand, v: Operand) -> Precision | None:
         and _is_mxfp8(v, axes=(_SEQUENCE_AXIS, _HEAD_SIZE_AXIS))
     ):
         return Precision.MXFP8
-    dtype = data_of(q).dtype
+    dtype = data_of(q).dtype  # That of its codes, if it is quantized.
     if dtype in FP8_OUTPUTS and all(_has_one_fp8_scale(x, dtype) for x in (q, k, v)):
         return Precision.FP8
     return None
@@ -101,6 +110,7 @@ def _padded_to(tensor: Tensor, length: int) -> Tensor:
     if tensor.shape[2] == length and tensor.is_contiguous() and is_aligned:
         return _with_dense_strides(tensor)
     padding = 0, 0, 0, length - tensor.shape[2]  # The start and end of the fourth axis come first.
+    # 8-bit codes are padded as uint8, since torch has few operators for their own dtypes.
     return shapes.map_as_bytes(
         tensor, lambda data: _with_dense_strides(functional.pad(data, padding))
     )
@@ -115,7 +125,7 @@ def _lengthened(x: Operand, length: int) -> Operand:
     x = shapes.with_plain_scales(x)  # Its scales are now unswizzled.
     scale = x.scale
     if x.scheme.block:  # Block scales grow with the sequence.
-        scale_shape = layout_of(shape, x.scheme, x.axis).grid
+        scale_shape = layout_of(shape, x.scheme, x.axis).grid  # The number of blocks on each axis.
         scale = _padded_to(scale, scale_shape[_SEQUENCE_AXIS])
     return x._with(data=_padded_to(x.data, length), scale=scale, shape=shape)
 
@@ -155,12 +165,15 @@ def _with_cache_trimmed(operands: AttentionOperands, causal: str | None) -> Atte
     q, k, v, lengths, block_table, sinks = operands
     assert lengths is not None
     key_counts = lengths.tolist()
+    # At least one key is kept, even if every sequence is empty.
     longest = min(max(*key_counts, 1), capacity_of(k.shape, block_table))
     if block_table is not None:
         page_size = k.shape[2]
         used_pages = ceil_div(longest, page_size)
         return q, k, v, lengths, block_table[:, :used_pages], sinks
     k, v = caches.first_keys(k, v, longest)
+    # A causal mask with more queries than keys may leave the first queries no key. Only the code
+    # that takes lengths gives zeros for those, so they are kept in that case.
     is_full = min(key_counts) == k.shape[2]
     all_queries_see_a_key = causal is None or q.shape[2] <= k.shape[2]
     if is_full and all_queries_see_a_key:  # The lengths mask nothing.
@@ -276,12 +289,15 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         return [(x.shape[1], x.shape[3]) for x in self.factors(operands)]
 
     def parts(self, options: AttentionOptions, operands: AttentionOperands) -> Iterator[Part]:
-        """Yields some queries of one head, with only the keys that they see."""
+        """Yields three small attention problems, each of which gives a region of the output.
+
+        Each has some queries of one head, with the keys that they see, dequantized and unpaged.
+        """
         q, k, v, lengths, block_table, sinks = operands
         batch, heads, queries, _ = q.shape
         heads_per_key_head = heads // k.shape[1]
         capacity = capacity_of(k.shape, block_table)
-        # Three parts: the first sequence, head and rows, then the middle ones, then the last.
+        # `windows(size, width)` gives three slices of that width: the first, the middle, the last.
         regions = zip(windows(batch, 1), windows(heads, 1), windows(queries, TILE), strict=True)
         for sequence, head, rows in regions:
             valid_keys = capacity
@@ -332,9 +348,9 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
     ) -> list[Operand]:
         """Returns the output, from torch's attention on operands that are unpaged and upcast."""
         _, _, _, lengths, _, _ = operands
-        if lengths is not None and _has_cpu_values(lengths):
+        if lengths is not None and _has_cpu_values(lengths):  # Keys past the longest are cut off.
             operands = _with_cache_trimmed(operands, options.causal)
-        dtype = arithmetic.dtype
+        dtype = arithmetic.dtype  # The float type that this back end computes in.
         q, k, v, lengths, block_table, sinks = operands
         if block_table is not None:
             k = caches.unpaged(k, block_table, dtype)
@@ -362,6 +378,7 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         lengths = torch.empty(2, aligned_batch, dtype=torch.int32, device=q.device)
         lengths[0].fill_(queries)
         lengths[1].fill_(keys)
+        # `bucket` rounds up to the next size that a kernel is built for.
         capacity = max(bucket(keys), _FEWEST_PADDED_KEYS)
         padded_q = _lengthened(q, bucket(queries))
         return padded_q, _lengthened(k, capacity), _lengthened(v, capacity), lengths, None, sinks

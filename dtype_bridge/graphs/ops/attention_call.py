@@ -19,6 +19,7 @@ _WIDEST_WINDOW = 2**31 - 1  # No cache is longer.
 def _corner(is_causal: object, q: object, k: object, has_lengths: bool) -> str | None:
     """Returns the corner at which the causal mask starts, or None if there is no mask.
 
+    True gives TOP_LEFT. So does "bottom_right" with as many queries as keys and no `lengths`.
     Raises ArgumentError if `is_causal` is a mask, or a string that names no corner.
     """
     if isinstance(is_causal, Tensor) and is_causal.dim():
@@ -78,6 +79,7 @@ def attention_call(
     q_shape = getattr(q, "shape", ())  # q itself has not been checked yet.
     batch = q_shape[0] if q_shape else 0
     if lengths is not None:
+        # They have to be [batch] integers. The two strings are for the error message.
         check_integers(lengths, "lengths", "counts the valid keys", batch)
     if block_table is not None:
         check_block_table(block_table, batch)

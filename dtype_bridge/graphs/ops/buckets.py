@@ -1,4 +1,9 @@
-"""Cuts and pads operands to the sizes that kernels are built for."""
+"""Cuts and pads operands to the sizes that kernels are built for.
+
+A bucket is such a size: a number of rows, rounded up. A quantized operand's `data` has its codes,
+and its `scale` has a scale for each block of them. A tile is a 2-D block. Swizzled scales are flat,
+in the order that tensor cores read. `x._with(...)` gives x with some fields replaced, unchecked.
+"""
 
 import math
 import typing
@@ -44,14 +49,15 @@ def is_matrix_of_rows(x: Operand) -> bool:
     """Returns whether an operand [..., width] can be taken as a matrix, and cut or padded by rows.
 
     A quantized one can if it has one scale, blocks along its last axis, or tiles on its last two.
+    A scalar cannot, nor can a batch whose entries each have their own tensor-level scale.
     """
     if not isinstance(x, QuantizedTensor):
         return x.ndim > 0
-    if x.ndim == 0 or x.batch_dims:
+    if x.ndim == 0 or x.batch_dims:  # `batch_dims` counts the leading axes of such a batch.
         return False
-    quantized_axes = axes_of(x.axis)
+    quantized_axes = axes_of(x.axis)  # Always a tuple: (1,) for the axis 1.
     last = x.ndim - 1
-    # Under one scale any axis will do, unless codes are packed along it, several to a pack.
+    # Under one scale any axis will do, unless codes share bytes along it, as those of 4 bits do.
     has_one_scale = not x.scheme.block and shapes.pack_size_along(x, quantized_axes[-1]) == 1
     has_tiles = len(x.scheme.block) == 2 and quantized_axes == (last - 1, last)
     runs_along_rows = quantized_axes == (last,)
@@ -67,18 +73,20 @@ def as_matrix(x: _OperandT) -> _OperandT:
     if isinstance(x, Tensor):
         return x.reshape(shape)
     has_plain_blocks = len(x.scheme.block) == 1 and not x.swizzled and x.zero_point is None
-    # A short way for the usual case. With no rows, `view` could not infer the width.
+    # In the usual case, each row has its own run of codes and of scales, so both are just viewed
+    # as matrices. With no rows, `view` could not infer the width.
     if rows and has_plain_blocks and x.data.is_contiguous() and x.scale.is_contiguous():
         data = x.data.view(rows, -1)
         scale = x.scale.view(rows, -1)
         return x._with(data=data, scale=scale, shape=shape, axis=1)
+    # Any other takes the general reshape, once a tile's scale is repeated for each of its rows.
     return shapes.reshaped_sharing_codes(shapes.with_row_scales(x), shape)
 
 
 def _resized(matrix: Tensor, rows: int, with_copies: bool) -> Tensor:
     """Returns a dense, aligned matrix of so many rows, in the same memory where that can be.
 
-    Added rows hold anything, or `with_copies`, copies of the last row.
+    Added rows may hold anything, unless `with_copies` asks for copies of the last row.
     """
     own_rows, width = matrix.shape
     dense_strides = width, 1
@@ -93,6 +101,7 @@ def _resized(matrix: Tensor, rows: int, with_copies: bool) -> Tensor:
         has_room = end_byte <= matrix.untyped_storage().nbytes()
         if rows <= own_rows or (has_room and not with_copies):
             return matrix.as_strided((rows, width), dense_strides)
+    # No view will do, so the rows are copied, and the last is repeated for any that are added.
     stored = as_bytes(matrix)  # torch cannot join every low-precision dtype.
     added_rows = stored[-1:].expand(max(rows - own_rows, 0), -1)
     joined = torch.cat([stored[:rows], added_rows]).contiguous()
@@ -100,9 +109,10 @@ def _resized(matrix: Tensor, rows: int, with_copies: bool) -> Tensor:
 
 
 def _quantized_with_rows(x: QuantizedTensor, rows: int, with_copies: bool) -> QuantizedTensor:
-    """Returns x as a matrix of so many rows, padded as by `_resized`.
+    """Returns x as a matrix, cut or padded to so many rows.
 
-    It resizes the codes, and the scales and zero points if each row has its own.
+    It resizes the codes, and the scales and zero points if each row has its own. Added rows may
+    hold anything, unless `with_copies` asks for copies of the last row.
     """
     q = shapes.with_row_scales(as_matrix(x))  # A tile's scale is repeated for each of its rows.
     own_rows, width = q.shape
@@ -164,9 +174,10 @@ def first_rows(result: Operand, shape: Sequence[int]) -> Operand:
     if isinstance(result, Tensor):
         return result[:rows].view(shape)
     if not result.swizzled:
-        kept_rows = slicing.sliced(result, 0, 0, rows)
+        kept_rows = slicing.sliced(result, 0, 0, rows)  # Along axis 0, from 0 to `rows`.
         # `_links` would keep the slice tied to `result` as a view, but nobody else holds `result`.
         return shapes.reshaped_sharing_codes(kept_rows, shape)._with(_links=None)
+    # Swizzled scales lie in one band for each 128 rows, and only whole bands can be cut off.
     scales_per_band = len(result.scale) // ceil_div(result.shape[0], _BAND_ROWS)
     kept_bands = ceil_div(rows, _BAND_ROWS)
     return result._with(

@@ -1,4 +1,9 @@
-"""What attention needs of a cache besides its kernels: the reference's view, and hard inputs."""
+"""What attention needs of a cache besides its kernels: the reference's view, and hard inputs.
+
+A cache of keys or values is [batch, heads, capacity, head size]. A paged one is [pages, heads, page
+size, head size], and its block table [batch, pages a sequence] lists each sequence's pages. A slot
+is the room for one key. The first-use check tries a new kernel once on hard inputs.
+"""
 
 import math
 
@@ -24,11 +29,12 @@ def unpaged(cache: Operand, block_table: Tensor, dtype: torch.dtype) -> Tensor:
 
 def first_keys(k: Operand, v: Operand, count: int) -> tuple[Operand, Operand]:
     """Returns at least the first `count` keys and values of each sequence, with no copy."""
+    # Codes of under 8 bits may share bytes along axis 2, the keys. A cut cannot split a byte.
     is_packed_along_keys = any(
         isinstance(x, QuantizedTensor) and shapes.pack_size_along(x, 2) > 1 for x in (k, v)
     )
     if is_packed_along_keys:
-        count = ceil_div(count, 8) * 8  # A pack has 8 codes at most.
+        count = ceil_div(count, 8) * 8  # Eight codes of any width fill whole bytes.
     return k[:, :, :count], v[:, :, :count]
 
 
@@ -90,7 +96,10 @@ def _fill_unused_with_nan(stored: Tensor, is_used: Tensor) -> None:
 
 
 def fill_unused_with_nan(cache: Operand, lengths: Tensor, block_table: Tensor | None) -> None:
-    """Puts NaN in the codes and scales past each sequence's own length."""
+    """Puts NaN in the codes and scales past each sequence's own length.
+
+    It skips a format that has no NaN, and scales that are swizzled or shared by several keys.
+    """
     is_used = _used_slots(cache, lengths, block_table)
     if element_of(cache).has_nan:
         _fill_unused_with_nan(data_of(cache), is_used)

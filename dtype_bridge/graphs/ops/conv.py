@@ -1,4 +1,8 @@
-"""conv and conv_transpose, in one to three dimensions."""
+"""conv and conv_transpose, in one to three dimensions.
+
+`options.padding` is at the start of each axis, and `options.end_padding` at its end. The epilogue
+is what follows the convolution: the activation, the amax and the output's type.
+"""
 
 import math
 import operator
@@ -70,7 +74,7 @@ def _memory_formats(
     """
     if not isinstance(operand, QuantizedTensor):
         return image_formats(operand)
-    links = operand._links
+    links = operand._links  # What it remembers of the tensor that it was made from, or None.
     if before_quantizing and links is not None and links.source_formats is not None:
         return links.source_formats
     return formats_of_codes(operand)
@@ -177,9 +181,14 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         return math.prod(w.shape) // w.shape[self._out_axis]
 
     def parts(self, options: ConvOptions, operands: ConvOperands) -> Iterator[Part]:
-        """Yields whole images, one at a time, in some of their output channels."""
+        """Yields a few parts of the output, each with the slices of the operands that give it.
+
+        A part is one whole image, in some of its channels. A new kernel is checked on these.
+        """
         x, w, bias, _ = operands
         shape = self._output_shape(options, x.shape, w.shape)
+        # The axes that parts are cut along. Each has the `width` of a part, and in `operand_axes`,
+        # which axis of which operand is cut with it. The spatial axes stay whole.
         axes = []
         is_batched = x.ndim == w.ndim
         if is_batched:
@@ -210,7 +219,7 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         return functional.pad(x, at_the_ends(excess)), [0] * len(excess)
 
     def _convolve(self, options: ConvOptions, x: Tensor, w: Tensor) -> Tensor:
-        """Returns torch's convolution of a batch or of one image, with no bias."""
+        """Returns torch's convolution of a batch or of one image, with None for its bias."""
         is_batched = x.dim() == w.dim()
         images = x if is_batched else x[None]
         padded, output_padding = self._evenly_padded(options, images)
@@ -247,7 +256,7 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         """Adds the bias to the convolution's sums, and returns the output and any amax."""
         x, w, bias, out_scale = operands
         has_16_bits = sums.itemsize == 2
-        if has_16_bits and not self.is_bare(options, operands):
+        if has_16_bits and not self.is_bare(options, operands):  # A bias or an epilogue follows.
             sums = sums.float()  # So that the epilogue rounds only once.
         biased = _biased(options, sums, bias)
         memory_format = _memory_format(options, x, w)
@@ -337,7 +346,11 @@ def _same_padding(
 def _given_padding(
     padding: object, output_padding: object, strides: Sequence[int], dilations: Sequence[int]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Checks torch's two arguments, and returns the padding at each axis's start and end."""
+    """Checks torch's two arguments, and returns the padding at each axis's start and end.
+
+    In a transposed convolution, padding crops the output, and `output_padding` crops less at the
+    end. So a padding of 2 with an `output_padding` of 1 gives a start of 2 and an end of 1.
+    """
     rank = len(strides)
     starts = _checked_sizes(padding, rank, "padding", least=0)
     extras = _checked_sizes(output_padding, rank, "output_padding", least=0)
@@ -388,8 +401,9 @@ def conv_call(
         starts, ends = _given_padding(amounts, output_padding, strides, dilations)
 
     (group_count,) = _checked_sizes(groups, rank=1, name="groups", least=1)  # Checked as a size is.
+    # A plain FP8 input with no `out_scale` defaults to an output of 16 bits or more, not to FP8.
     out_dtype = epilogue.unclipped_dtype(out_dtype, x, w, out_scale)
-    fused = epilogue.epilogue_of(activation, out_dtype, None, return_amax)
+    fused = epilogue.epilogue_of(activation, out_dtype, None, return_amax)  # No `out_scheme`.
     options = ConvOptions(
         activation=fused.activation,
         out_dtype=fused.out_dtype,

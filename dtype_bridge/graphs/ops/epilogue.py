@@ -1,4 +1,9 @@
-"""What follows a product: its activation, residual, amax and output type."""
+"""What follows a product: its activation, residual, amax and output type.
+
+The amax is the output's largest magnitude. A plain tensor is one that is not a QuantizedTensor, so
+plain FP8 has no scale. A tensor-level scale is one for the whole output, which `out_scale` can fix.
+WIDE_FLOATS are torch's float dtypes of 16 bits or more.
+"""
 
 import functools
 import math
@@ -77,13 +82,16 @@ class ProductOperator(Operator[_OptionsT, OperandsT]):
         raise NotImplementedError
 
     def padded(self, options: _OptionsT, operands: OperandsT) -> OperandsT:
-        """Returns the operands with their rows padded to a bucket, if each is computed alone."""
+        """Returns the operands with their rows padded to the next size that a kernel is built for.
+
+        They are returned as they are if the rows of the output cannot be computed one by one.
+        """
         # Added rows usually hold arbitrary values. Those could raise the amax, or a scale that the
         # whole output shares, so in these two cases they are copies of the last row.
         scheme = options.out_scheme
         has_tensor_scale = scheme is not None and (scheme.global_scale or not scheme.block)
         needs_copies = options.amax or has_tensor_scale
-        places = self.row_operands(options, operands)
+        places = self.row_operands(options, operands)  # The indexes of the operands to pad.
         return buckets.all_with_rows(operands, places, with_copies=needs_copies)
 
     def trimmed(self, result: Operand, output: Output) -> Operand:
@@ -154,7 +162,9 @@ def result_type(
 ) -> tuple[torch.dtype, Scheme | None]:
     """Returns the output's dtype, and its scheme or None if it is not quantized.
 
-    With a scheme, the dtype is that of the dequantized values.
+    The output is quantized if there is an `out_scheme`, or an FP8 dtype with an `out_scale`. The
+    dtype is then that of the dequantized values: by default that of x, or float32 if x is plain FP8
+    or int8.
     """
     dtype = _requested_dtype(options, x)
     dequantized_dtype = x.dtype if x.dtype in WIDE_FLOATS else torch.float32
@@ -254,6 +264,7 @@ def with_fixed_scale(
     last_axis = max(codes.dim() - 1, 0)
     spec = QuantizedSpec(Scheme(codes.dtype), codes.shape, last_axis, dtype)
     own_scale = scale.detach().reshape(()).clone()
+    # Links is where a QuantizedTensor keeps its proxy. A scalar's code is stored as a vector.
     links = None if proxy is None else Links(proxy)
     return assembled(spec, torch.atleast_1d(codes), own_scale, links=links)
 
@@ -283,7 +294,7 @@ def _as_output(
     dtype, scheme = result_type(options, x, out_scale)
     if scheme is None:
         return values_of(y, dtype)
-    if out_scale is None or scheme not in FP8_OUTPUT_SCHEMES:
+    if out_scale is None or scheme not in FP8_OUTPUT_SCHEMES:  # All but FP8 under a given scale.
         quantized = quantized_for_next_product(y, scheme, out_scale)
         return quantized._with(dtype=dtype)  # The same codes, which now dequantize to `dtype`.
     return _as_fp8_with_scale(y, FP8_OUTPUT_SCHEMES[scheme], out_scale, dtype)
@@ -329,7 +340,7 @@ def through_activation(name: str, grad: Tensor, x: Tensor) -> Tensor:
     if name == "relu":
         return grad.masked_fill(x <= 0, 0)
     if name == "silu":
-        gate = x.sigmoid()
+        gate = x.sigmoid()  # silu(x) is x * gate, and the derivative of gate is gate * (1 - gate).
         return grad * gate * (1 + x * (1 - gate))
     approximation = "tanh" if name == "gelu_tanh" else "none"
     return torch.ops.aten.gelu_backward(grad, x, approximate=approximation)

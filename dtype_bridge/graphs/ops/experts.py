@@ -32,15 +32,16 @@ def expert_edges(offsets: Tensor, rows: int) -> Tensor:
 
 
 def places_on_tiles(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """Returns where the rows go if each expert's first row is moved to the start of a tile.
+    """Returns where the rows go if each expert's first row is moved to the start of a 128-row tile.
 
     The first tensor has each expert's new first row, and then the end of the last tile. The second
     has every row's new index. Offsets [2, 3] for 3 rows give [0, 128, 256] and [0, 1, 128].
     """
-    edges = expert_edges(offsets, rows)
+    edges = expert_edges(offsets, rows)  # 0, and then where each expert ends: [0, 2, 3].
     tiles_by_expert = (edges.diff() + _TILE_ROWS - 1) // _TILE_ROWS
     starts = functional.pad(tiles_by_expert.cumsum(0, dtype=torch.int32) * _TILE_ROWS, (1, 0))
     row = torch.arange(rows, dtype=torch.int32, device=offsets.device)
+    # Rows past the last offset get the number of experts, and so go after the last tile.
     expert = torch.searchsorted(edges[1:], row, right=True)
     shifts = starts - edges  # How far each expert's rows move.
     return starts, row + shifts[expert]
@@ -65,7 +66,10 @@ def zero_unrouted_rows(y: Tensor, ends: Tensor) -> Tensor:
 
 
 def each_expert(offsets: Tensor, rows: int) -> Iterator[ExpertRows]:
-    """Yields the experts that have rows. It waits for the device."""
+    """Yields the experts that have rows. It waits for the device.
+
+    An offset past `rows` is cut to it, and one below an earlier offset gives its expert no rows.
+    """
     start = 0
     for expert, offset in enumerate(offsets.tolist()):
         end = min(offset, rows)

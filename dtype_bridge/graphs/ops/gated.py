@@ -33,6 +33,7 @@ class GatedLinear(ProductOperator[Epilogue, GatedOperands]):
                 f"{tuple(x.shape)}, {tuple(gate.shape)} and {tuple(up.shape)}."
             )
         shape = (*x.shape[:-1], gate.shape[0])
+        # This checks the dtypes. The dict of addends is empty, as there is no bias or residual.
         return epilogue.outputs(options, [x, gate, up], {}, out_scale, shape)
 
     def products(self, options: Epilogue, operands: GatedOperands) -> list[Product]:
@@ -85,7 +86,9 @@ def gated_linear_call(
     out: Operand | None,
 ) -> Call:
     """Returns the Call of a `gated_linear`."""
-    if out_scheme is None:  # A quantized output has scales, so it does not saturate.
+    # A plain FP8 input defaults to an output of 16 bits or more, since one in FP8 would saturate.
+    # A quantized output has scales, and needs no such default.
+    if out_scheme is None:
         out_dtype = epilogue.unclipped_dtype(out_dtype, x, gate, out_scale)
     options = epilogue.epilogue_of(activation, out_dtype, out_scheme, amax=False)
     operands = x, gate, up, epilogue.as_scale(out_scale, x)

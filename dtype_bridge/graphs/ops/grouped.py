@@ -1,4 +1,8 @@
-"""grouped_linear: each expert of a stack multiplies its own run of rows."""
+"""grouped_linear: each expert of a stack multiplies its own run of rows.
+
+`offsets[e]` is where the rows of expert e end. The first-use check runs a new kernel once, on
+operands of its own making, and compares parts of the result with what plain torch operations give.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -84,7 +88,7 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
             raise ArgumentError(f"bias has shape {tuple(bias.shape)}, not {tuple(w.shape[:2])}.")
         shape = x.shape[0], w.shape[1]
         outputs = epilogue.outputs(options, [x, w], {"bias": bias}, out_scale=None, shape=shape)
-        if outputs[0].dtype.itemsize == 1:
+        if outputs[0].dtype.itemsize == 1:  # FP8.
             raise ArgumentError(
                 "The output of grouped_linear has 16 bits or more. Pass an out_dtype such as bf16."
             )
@@ -123,10 +127,14 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         return (shares.cumsum(0) * routed_rows // shares.sum()).to(device)
 
     def parts(self, options: Epilogue, operands: GroupedOperands) -> Iterator[Part]:
-        """Yields the last rows of some experts, and then the rows that no expert takes."""
+        """Yields parts of the output for the first-use check, each with operands that give it.
+
+        They are the last rows of some experts, and then any rows that no expert takes. Each part
+        has at most TILE rows and TILE columns.
+        """
         x, w, offsets, bias = operands
         rows = x.shape[0]
-        spans = list(each_expert(offsets, rows))
+        spans = list(each_expert(offsets, rows))  # (expert, start, end), if it has rows.
         # The parts take the last, the middle and the first columns in turn.
         column_windows = itertools.cycle(reversed(windows(w.shape[1], TILE)))
 
@@ -137,7 +145,7 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
             """
             columns = next(column_windows)
             weight_slices = {0: slice(expert, expert + 1), 1: columns}
-            part_x = cut(x, {0: row_slice})
+            part_x = cut(x, {0: row_slice})  # `cut` slices by axis, and dequantizes.
             part_w = cut(w, weight_slices)
             part_offsets = offsets.new_full((1,), routed_rows)
             part_bias = None if bias is None else cut(bias, weight_slices)
@@ -174,8 +182,9 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
     ) -> list[Operand]:
         """Returns the output: straight from the product, or from wider sums if more follows."""
         x, w, offsets, _ = operands
-        dtype, _ = epilogue.result_type(options, x, None)
-        if self.is_bare(options, operands):
+        dtype, _ = epilogue.result_type(options, x, None)  # None: there is no `out_scale`.
+        # `multiply` gets None for a bias in both cases, since `finish` adds each expert's own.
+        if self.is_bare(options, operands):  # No bias, and nothing after the product but rounding.
             return [arithmetic.multiply(x, w, offsets, None, dtype)]
         sums = arithmetic.multiply(x, w, offsets, None, epilogue.sum_dtype([x, w], dtype))
         return self.finish(options, sums, operands)
@@ -191,7 +200,10 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         wanted: Sequence[bool],
         run: RunCall,
     ) -> list[Tensor | None]:
-        """Returns the gradients. That of x is a grouped product too, and runs on its own kernel."""
+        """Returns the gradients of (x, w, offsets, bias), with None for each that is not wanted.
+
+        That of x is a grouped product too, with no bias. `run` runs such a call on a kernel.
+        """
         x, w, offsets, bias = operands
         wants_x, wants_w, _, wants_bias = wanted
         dtype = gradient_dtype([x, w], grad)
@@ -204,7 +216,8 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
             grad = epilogue.through_activation(options.activation, grad, biased)
         grad_x = grad_w = grad_bias = None
         if wants_x:
-            # With two batch axes, each output row is scaled apart, and `mT` cannot move that axis.
+            # `batch_dims` counts the leading axes whose entries each have a tensor-level scale.
+            # With two, that includes the axis `out`, which `mT` then cannot move.
             if isinstance(w, QuantizedTensor) and w.batch_dims > 1:
                 w = values_of(w, dtype)
             grad_x = run(Call(self, NO_EPILOGUE, (grad, w.mT, offsets, None)))
@@ -229,7 +242,8 @@ def grouped_linear_call(
     strict: bool,
     route: str | None,
 ) -> Call:
-    """Returns the Call of a `grouped_linear`."""
+    """Returns the Call of a `grouped_linear`, whose `out_scale` and `out_scheme` are both None."""
+    # A plain FP8 input defaults to an output of 16 bits or more, not to FP8.
     out_dtype = epilogue.unclipped_dtype(out_dtype, x, w, None)
     options = epilogue.epilogue_of(activation, out_dtype, None, amax=False)
     return Call(GROUPED_LINEAR, options, (x, w, offsets, bias), route, strict)

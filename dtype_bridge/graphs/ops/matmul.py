@@ -1,4 +1,10 @@
-"""matmul and linear: activation(a @ b + bias) + residual."""
+"""matmul and linear: activation(a @ b + bias) + residual.
+
+The factors are a and b. The epilogue is what follows their product: the activation, the residual,
+the amax and the output's type. An operand's place is its index in (a, b, bias, residual,
+out_scale). `arithmetic.multiply(x, w, offsets, bias, dtype)` is a back end's x @ w^T + bias. Its
+offsets are for a stack of experts, so they are always None here.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -73,12 +79,13 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
     transposes_b: ClassVar[bool] = False  # Whether b is [N, K], as a layer's weight is.
 
     def shape(self, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
-        """Checks the shapes of the factors, and returns the output's."""
+        """Checks the shapes of the factors, and returns the output's, as torch.matmul has it."""
         if self.transposes_b and len(b) != 2:
             raise ArgumentError(f"A linear weight is [out, in], but the shape is {tuple(b)}.")
         right = tuple(b)[::-1] if self.transposes_b else tuple(b)
         b_has_columns = len(right) > 1
         summed_axis = -2 if b_has_columns else 0
+        # The shape of a scalar is empty, and is refused too.
         if not a or not b or a[-1] != right[summed_axis]:
             hint = "" if self.transposes_b else " A weight [N, K] enters a matmul as w.mT."
             raise ArgumentError(f"The inner sizes of {tuple(a)} and {tuple(b)} do not match.{hint}")
@@ -92,6 +99,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         check_factors([a, b])
         shape = self.shape(a.shape, b.shape)
         addends = {"bias": bias, "residual": residual}
+        # This checks the dtypes of the addends, and gives the shape and type of each result.
         outputs = epilogue.outputs(options, [a, b], addends, out_scale, shape)
         if bias is not None and not _broadcasts_to(bias.shape, shape):
             raise ArgumentError(f"A bias of shape {tuple(bias.shape)} does not fit {shape}.")
@@ -116,6 +124,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         w = self._weight(b)
         if w is None:
             return []
+        # The product adds the bias itself only if nothing but rounding follows.
         fused_bias = bias if self.is_bare(options, operands) else None
         return [Product(a, w, bias=fused_bias)]
 
@@ -142,22 +151,25 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
             return self.finish(options, sums, operands)
         # `multiply` can add a bias [N] itself, but no other bias and no residual.
         adds_only_bias = residual is None and (bias is None or bias.shape == w.shape[:1])
-        # A fast path for converted layers, which gives what the next `if` would. With no epilogue,
+        # A fast path for a model's layers, which gives what the next `if` would. With no epilogue,
         # the output has the dtype of a, unless that is a one-byte type: plain FP8 or int8.
         if adds_only_bias and options is epilogue.NO_EPILOGUE and a.dtype.itemsize > 1:
-            return [arithmetic.multiply(a, w, None, bias, a.dtype)]  # None: it has no offsets.
+            return [arithmetic.multiply(a, w, None, bias, a.dtype)]
         dtype, _ = epilogue.result_type(options, a, out_scale)
-        if adds_only_bias and epilogue.is_plain(options, a):
+        if adds_only_bias and epilogue.is_plain(options, a):  # The epilogue would only round.
             return [arithmetic.multiply(a, w, None, bias, dtype)]
+        # The bare product stays in float32 or float64. `finish` adds the bias and the epilogue.
         sums = arithmetic.multiply(a, w, None, None, epilogue.sum_dtype([a, b], dtype))
         return self.finish(options, sums, operands)
 
     def row_operands(self, options: Epilogue, operands: MatmulOperands) -> tuple[int, ...]:
         """Returns the places of a and any residual, or none if their rows cannot be padded."""
         a, b, bias, residual, _ = operands
+        # A bias such as [M, N] would no longer fit, once a is made a matrix and padded.
         bias_spans_rows = bias is not None and (bias.dim() > 2 or math.prod(bias.shape[:-1]) > 1)
         if b.ndim != 2 or bias_spans_rows:
             return ()
+        # Nor can rows be padded if a, or the output, is quantized in a way that padding upsets.
         if not buckets.is_matrix_of_rows(a) or not epilogue.keeps_rows_apart(options):
             return ()
         return (_A,) if residual is None else (_A, _RESIDUAL)
@@ -187,7 +199,10 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         return axes_of_a, axes_of_b
 
     def parts(self, options: Epilogue, operands: MatmulOperands) -> Iterator[Part]:
-        """Yields tiles of the output, each within one entry of the batch."""
+        """Yields a few tiles of the output, each with the slices of the operands that give it.
+
+        Each lies within one entry of the batch. A new kernel is checked on these tiles.
+        """
         a, b, bias, residual, _ = operands
         shape = self.shape(a.shape, b.shape)
         batch_rank = len(batch_shape(a.shape, b.shape))
@@ -262,7 +277,8 @@ def matmul_call(
     route: str | None,
     out: Operand | None,
 ) -> Call:
-    """Returns the Call of a `matmul`."""
+    """Returns the Call of a `matmul`, which has no `out_scheme` and no residual: both are None."""
+    # A plain FP8 input with no `out_scale` defaults to an output of 16 bits or more, not to FP8.
     out_dtype = epilogue.unclipped_dtype(out_dtype, a, b, out_scale)
     options = epilogue.epilogue_of(activation, out_dtype, None, return_amax)
     operands = a, b, bias, None, epilogue.as_scale(out_scale, a)
@@ -284,7 +300,9 @@ def linear_call(
     out: Operand | None,
 ) -> Call:
     """Returns the Call of a `linear`."""
-    if out_scheme is None:  # A quantized output has scales, so it does not saturate.
+    # A plain FP8 input defaults to an output of 16 bits or more, since one in FP8 would saturate.
+    # A quantized output has scales, and needs no such default.
+    if out_scheme is None:
         out_dtype = epilogue.unclipped_dtype(out_dtype, x, w, out_scale)
     options = epilogue.epilogue_of(activation, out_dtype, out_scheme, return_amax)
     scale = None if out_scale is None else epilogue.as_scale(out_scale, x)

@@ -34,10 +34,11 @@ def is_quantized_by_rows(scheme: Scheme, has_out_scale: bool) -> bool:
 
     The elements also have to be of 4 or 8 bits, with no zero point.
     """
+    # One scale for the whole tensor: on top of block scales as in NVFP4, or in place of them.
     has_tensor_scale = scheme.global_scale or not scheme.block
-    # Either `out_scale` fixes the tensor-level scale, or there is neither.
+    # Such a scale depends on all rows unless `out_scale` fixes it. So it takes both, or neither.
     is_tensor_scale_known = has_tensor_scale == has_out_scale
-    has_tiles = len(scheme.block) >= 2
+    has_tiles = len(scheme.block) >= 2  # A 2-D block spans several rows.
     fills_bytes = format_of(scheme.element).bits in (4, 8)
     return is_tensor_scale_known and fills_bytes and not has_tiles and not scheme.zero_point
 
@@ -52,6 +53,7 @@ def quantized_result(
     scheme = options.out_scheme
     if scheme is None:
         return values_of(y, dtype)
+    # This quantizes along the last axis. `_with` keeps the codes, and only replaces the dtype.
     return epilogue.quantized_for_next_product(y.contiguous(), scheme, out_scale)._with(dtype=dtype)
 
 

@@ -1,4 +1,9 @@
-"""What the runtime needs to know about an operator. Each operator's file fills one in."""
+"""What the runtime needs to know about an operator. Each operator's file fills one in.
+
+The factors are the operands that are multiplied: the input and the weights. An operand's place is
+its index in `operand_names`. The reference computes the operator in plain torch operations, on
+dequantized values. The first-use check compares a new kernel with it.
+"""
 
 import typing
 from collections.abc import Callable, Iterator, Sequence
@@ -79,7 +84,7 @@ class Operator(Generic[OptionsT, OperandsT]):
         return int(operands[0].shape[-1])
 
     def check_types(self, operands: OperandsT) -> None:
-        """Checks that each factor is an operand, and each of the others a tensor or None."""
+        """Checks that each factor is a Tensor or QuantizedTensor, and the rest tensors or None."""
         for name, operand in zip(self.operand_names, operands, strict=True):
             is_factor = name == self.operand_names[0] or name in self.weight_names
             if is_factor:
@@ -136,6 +141,7 @@ class Operator(Generic[OptionsT, OperandsT]):
         `run` is unused here: it lets a subclass run a step of its backward pass on a kernel.
         """
         dtype = gradient_dtype(self.factors(operands), grad)
+        # The operands that need a gradient, dequantized or cast to `dtype`.
         inputs_by_place = {
             place: values_of(operand, dtype)
             for place, operand in enumerate(operands)

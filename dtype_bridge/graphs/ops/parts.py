@@ -1,4 +1,9 @@
-"""Small parts of a problem, whose reference is cheap however large the problem is."""
+"""Small parts of a problem, whose reference is cheap however large the problem is.
+
+A part is a region of an operator's result, with the slices of the operands that give it. A new
+kernel is checked by comparing such regions with the reference, which plain torch operations give.
+An operand's place is its index among the operator's operands.
+"""
 
 import itertools
 import math
@@ -28,7 +33,7 @@ class OutputAxis(NamedTuple):
     """An axis of the result, along which each index is computed alone."""
 
     size: int
-    width: int  # Of a part.
+    width: int  # How many of its indexes one part takes.
     operand_axes: Mapping[int, int]  # The place of each operand that has the axis -> its own axis.
 
 
@@ -62,9 +67,9 @@ def cut(operand: Operand, runs: Mapping[int, slice]) -> Tensor:
     slices_left = dict(runs)  # What is still to be cut from `operand`, after any narrowing.
     if isinstance(operand, QuantizedTensor):
         for axis, run in runs.items():
-            block_size = max(
-                shapes.block_extents_of(operand)[axis], 1
-            )  # -1 is one scale for the axis.
+            # How many values share a scale along this axis. -1 is all, and allows a cut anywhere.
+            block_size = max(shapes.block_extents_of(operand)[axis], 1)
+            # The fewest codes that fill whole bytes: 2 where 4-bit codes are packed along the axis.
             codes_per_pack = shapes.pack_size_along(operand, axis)
             step = math.lcm(block_size, codes_per_pack)
             start = run.start // step * step

@@ -33,7 +33,10 @@ def _torch_attention(
     mask: Tensor | None = None,
     is_causal: bool = False,
 ) -> Tensor:
-    """Returns torch's attention, with the operands arranged so that it takes a fused kernel."""
+    """Returns torch's attention, with the operands arranged so that it takes a fused kernel.
+
+    All are [batch, heads, sequence, head size]. On meta tensors it only gives the result's shape.
+    """
     value_size = v.shape[3]
     # torch falls back to holding all the scores in memory unless the last axes are contiguous,
     # and on the CPU also unless q, k and v have one head size.
@@ -41,8 +44,8 @@ def _torch_attention(
         size = max(q.shape[3], value_size)
         q, k, v = (functional.pad(x, (0, size - x.shape[3])) for x in (q, k, v))
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
-    # `check` counts launches on meta tensors. There torch's attention would run as many operators,
-    # so one operator stands in for the one kernel that a GPU runs.
+    # `Graph.check` counts kernel launches on meta tensors. There torch splits its attention into
+    # many operators, so `new_ones` stands in for the one kernel that a GPU runs.
     if q.is_meta:
         return q.new_ones(*q.shape[:3], value_size)
     batch, heads, queries, _ = q.shape
@@ -68,12 +71,13 @@ def _bottom_right_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Te
     keys = k.shape[2]
     if q.is_meta:  # With no values, no mask is needed.
         return _torch_attention(q, k, v, scale)
-    if q.is_cuda and is_eager(q):
+    if q.is_cuda and is_eager(q):  # No tracer is recording, so torch's own mask object will do.
         from torch.nn.attention.bias import causal_lower_right  # It imports all of torch.compile.
 
         return _torch_attention(q, k, v, scale, causal_lower_right(queries, keys))
     # With the queries reversed, row i sees the keys j with i + j < keys. So each row of the mask is
-    # the one before it moved by one, and all are views of one vector.
+    # the one before it moved by one, and all are views of one vector. For 2 queries and 3 keys,
+    # the vector is [0, 0, 0, -inf, -inf], and the rows are [0, 0, 0] and [0, 0, -inf].
     i_plus_j = torch.arange(queries + keys, device=q.device)
     vector = q.new_zeros(queries + keys).masked_fill(i_plus_j >= keys, -math.inf)
     mask = vector.as_strided((1, 1, queries, keys), (0, 0, 1, 1))
@@ -137,6 +141,7 @@ def _masked_attention(
         rows = slice(start, start + _MASKED_QUERIES)
         chunk_q = q[:, :, rows]
         query_index = torch.arange(start, start + chunk_q.shape[2], device=q.device)[:, None]
+        # The index of each query's own key. Under BOTTOM_RIGHT, the last has the last valid key.
         diagonal = (
             query_index + key_counts - queries if rule.causal == BOTTOM_RIGHT else query_index
         )
@@ -149,7 +154,10 @@ def _masked_attention(
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | None) -> Tensor:
-    """Returns attention on plain tensors, in the cheapest way that the rule allows."""
+    """Returns attention on plain tensors, in the cheapest way that the rule allows.
+
+    All are [batch, heads, sequence, head size]. `lengths` counts each sequence's valid keys.
+    """
     queries = q.shape[2]
     keys = k.shape[2]
     needs_mask = lengths is not None or rule.window or rule.softcap or rule.sinks is not None
@@ -157,6 +165,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | N
         return _masked_attention(q, k, v, rule, lengths)
     if rule.causal == BOTTOM_RIGHT and 1 < queries < keys:
         return _bottom_right_attention(q, k, v, rule.scale)
-    # What is left of BOTTOM_RIGHT is a square, which is TOP_LEFT too, or one query that sees all.
+    # Two cases of BOTTOM_RIGHT get here. With as many queries as keys, it is the same mask as
+    # TOP_LEFT. With one query, that query sees every key, and needs no mask.
     is_causal = rule.causal == TOP_LEFT or (rule.causal == BOTTOM_RIGHT and queries == keys)
     return _torch_attention(q, k, v, rule.scale, is_causal=bool(is_causal))

@@ -80,6 +80,7 @@ def read(key: object) -> DiskEntry | None:
             content = file.read(min(status.st_size, limit()))
     except OSError:
         return None
+    # A file is a checksum, then the compressed payload: a line of JSON, and the blob after it.
     checksum = content[:_CHECKSUM_BYTES]
     payload = content[_CHECKSUM_BYTES:]
     if checksum != _checksum(path, payload):

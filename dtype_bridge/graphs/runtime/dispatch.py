@@ -35,7 +35,8 @@ def check_out(out: Operand, output: Output, device: torch.device) -> None:
 def directly_writable(out: Operand | None, operands: Operands) -> Tensor | None:
     """Returns `out` if a kernel may write to it itself, and else None.
 
-    It has to be a plain, dense and aligned tensor that shares no memory with an operand.
+    It has to be a dense, aligned Tensor or Parameter that shares no memory with an operand. A
+    lazily negated view will not do, since its memory does not hold its values.
     """
     if not isinstance(out, Tensor) or type(out) not in PLAIN_TENSORS:
         return None
@@ -63,10 +64,11 @@ def _results(call: Call) -> list[Operand]:
     if not is_tracing():
         if is_in_forward_mode():
             raise ArgumentError("Forward-mode gradients are not supported. Use reverse mode.")
+        # `eager.run` gives None if an operand needs a gradient, is on meta, or is of a subclass.
         if (results := eager.run(operator, options, operands, route, strict)) is not None:
             return results
     operator.check_types(operands)
-    return torch_operators.recorded(call)
+    return torch_operators.recorded(call)  # Runs it so that autograd and tracers see it.
 
 
 def _results_in(out: Operand, call: Call) -> list[Operand]:

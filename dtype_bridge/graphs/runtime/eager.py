@@ -36,6 +36,7 @@ def first_run(
         operator.check_values(options, operands)
     problem = Problem.of(operator, options, operands)
     target = gpus.target_for_device(device, operator.tf32_switch)
+    # This finds the best kernel and runs it. `prepared` runs it again on operands like these.
     prepared, results = Search(problem, target, policy, operands).first_run(out)
 
     def checked(operands: Operands, out: Tensor | None) -> list[Operand]:
@@ -52,6 +53,10 @@ def _tensor_key(x: Tensor) -> Hashable:
 
 
 def _quantized_key(q: QuantizedTensor) -> Hashable:
+    """Returns all that a kernel depends on in q: its scheme, and each of its tensors' layouts.
+
+    `_spec` has the scheme, shape and axis, which fix the shape and dtype of the codes.
+    """
     data, scale, global_scale, zero_point = q.data, q.scale, q.global_scale, q.zero_point
     return (
         q._spec,
@@ -110,7 +115,7 @@ def run(
             return run(operator, options, operands, route, strict, out)
     is_cuda = device_type == "cuda"
     if is_cuda:
-        key += gpus.current_settings(operator.tf32_switch)
+        key += gpus.current_settings(operator.tf32_switch)  # Whether TF32 and determinism are on.
     calls = CACHE.calls[is_cuda]
     whole_key = tuple(key)
     if (prepared := calls.get(whole_key)) is not None:

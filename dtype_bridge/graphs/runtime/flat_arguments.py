@@ -1,6 +1,8 @@
 """Operands and options as torch's operators take them: lists of tensors, and plain values.
 
-Exported programs hold this form, so it only ever grows.
+Exported programs hold this form, so it only ever grows. A quantized operand goes in as its leaves,
+which are its codes, scales and zero points, and as its spec, which is its scheme, axis, dtype and
+so on. For (x, None), with a plain x, the tensors are [x] and the facts are [PLAIN, ABSENT].
 """
 
 import functools
@@ -53,7 +55,7 @@ def flatten_operands(operands: Operands) -> FlatOperands:
         if x is None:
             facts.append(ABSENT)
         elif isinstance(x, QuantizedTensor):
-            proxy = x._proxy  # It takes the gradient of the values, or is None.
+            proxy = x._proxy  # A blank float tensor that takes its gradient, or None.
             tensors += leaves_of(x) if proxy is None else [*leaves_of(x), proxy]
             facts += [QUANTIZED, *spec_to_numbers(x._spec), int(proxy is not None)]
             sizes += x.shape

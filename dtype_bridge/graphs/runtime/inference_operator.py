@@ -72,12 +72,15 @@ def _run(tensors: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
 
     The first call of its kind is checked in full, and later ones reuse its cached function. The
     code is terse because every layer of a compiled model runs it.
+
+    `text` is the JSON of the call's constants, and `sizes` has the shapes of quantized operands.
     """
     is_cuda = tensors[0].is_cuda
     # The signature is bytes that encode the tensors' devices, dtypes, shapes, strides and
     # alignments, or None if one has no memory. The empty tuple turns off the check of their
     # classes, since torch's dispatcher has handled any tensor subclass by now.
     signature = extension.signature(tensors, ())
+    # On a GPU, the kernel also depends on torch's switches for TF32 and for determinism.
     settings = settings_key(from_text(text).operator, is_cuda) if is_cuda else None
     key = text, signature, *sizes, settings
     if (run := CACHE.calls[is_cuda].get(key)) is not None:

@@ -1,7 +1,8 @@
 """Prepares a call to run on bare tensors, as converted layers and compiled graphs hold them.
 
-The first call is checked in full. A later one is looked up by the `signature` of its tensors, which
-covers all that those checks depend on.
+Those tensors are the leaves: a plain operand itself, or a quantized one's codes, scales and zero
+points. The first call is checked in full. A later one is looked up by its leaves' `signature`:
+their devices, dtypes, shapes, strides and alignments, which is all that those checks depend on.
 """
 
 from collections.abc import Hashable, Sequence
@@ -51,6 +52,7 @@ def _as_leaf_run(run: Run, operands: Operands, leaves: list[Tensor]) -> LeafRun:
     `operands` are those of the first call, and are views of `leaves`. The function rebuilds such
     operands from the list that it is given, and may replace entries of that list to do so.
     """
+    # A spec is all of a QuantizedTensor but its leaves: its scheme, shape, axis and so on.
     specs = [x._spec if isinstance(x, QuantizedTensor) else None for x in operands]
     are_present = [x is not None for x in operands]
     # A layer may store a leaf transposed or flattened. For each such leaf, this has its index, and
@@ -84,6 +86,7 @@ def first_call(call: Call, leaves: list[Tensor]) -> tuple[LeafRun, list[Tensor]]
     """
     operator, options, operands, route, strict, _ = call
     with torch.autocast(operands[0].device.type, enabled=False):
+        # This finds the kernel. `run` repeats the call on operands, and None is for `out`.
         run, results = eager.first_run(operator, options, operands, Policy(route, strict), None)
     by_assembling = _as_leaf_run(run, operands, leaves)
     if not isinstance(run, RunWithShortcut):

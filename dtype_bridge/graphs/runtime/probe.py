@@ -1,4 +1,10 @@
-"""The first-use check: a kernel runs once, and parts of its result meet the reference."""
+"""The first-use check: a kernel runs once, and parts of its result meet the reference.
+
+The reference is the operator in plain torch operations, on dequantized operands. A part is a small
+region of the result, with the slices of the operands that give it. A problem is an operator with
+its options and its operands' types and shapes, and its factors are the operands that it multiplies.
+Seeded operands are random ones of those types and shapes. `tf32` says whether TF32 is allowed.
+"""
 
 import math
 from collections.abc import Callable
@@ -48,7 +54,7 @@ def tolerance(problem: Problem, tf32: bool) -> float:
     """Returns the relative error that rounding the operands and the result explains."""
     output = problem.outputs[0]
     has_32_bits = all(is_high_precision(x) and x.dtype.itemsize > 2 for x in problem.factors)
-    is_precise = (has_32_bits and not tf32) or output.dtype == torch.int32
+    is_precise = (has_32_bits and not tf32) or output.dtype == torch.int32  # int8 sums are exact.
     operand_error = _FLOAT32_ERROR if is_precise else _HALF_PRECISION_ERROR
     # The result's rounding counts too: a part of the reference is quantized under its own scales,
     # so its roundings are not those of the whole.
@@ -56,6 +62,7 @@ def tolerance(problem: Problem, tf32: bool) -> float:
     # An integer's step is a share of the largest value, which may be many times a usual one.
     is_float = result_format.kind == "float"
     result_error = result_format.eps / 2 if is_float else _INTEGER_ERROR_STEPS / result_format.max
+    # Only quantized attention adds to this, since its kernels round the softmax.
     operator_error = problem.operator.tolerance(problem.options, problem.samples)
     return operand_error + result_error + operator_error
 
@@ -82,11 +89,12 @@ def _saturation_point(y: Operand) -> float:
 def _check_amax(y: Operand, amax: Tensor, allowed: float) -> None:
     """Raises _WrongResultError unless an amax matches its output, which may saturate below it.
 
-    `allowed` is the relative error that rounding explains.
+    `allowed` is the relative error that rounding explains. This one value may be off by twice that.
     """
     is_plain_fp8 = y.dtype.itemsize == 1  # torch takes no norm of that.
     values = values_of(y, torch.bfloat16 if is_plain_fp8 else y.dtype)
     ceiling = _saturation_point(y)
+    # The infinity norm is the largest magnitude. Both are capped where the output saturates.
     largest = min(float(torch.linalg.vector_norm(values, math.inf)), ceiling)
     claimed = min(float(amax), ceiling)
     if not abs(claimed - largest) <= 2 * allowed * largest:  # Written so that NaN fails.
@@ -121,6 +129,7 @@ def _options_for_parts(problem: Problem) -> object:
 def _compare_parts(problem: Problem, operands: Operands, y: Operand) -> list[Sampled]:
     """Returns each part of a kernel's output `y`, beside the reference's values for it."""
     operator = problem.operator
+    # The reference multiplies in float32, or in float64 for operands of float64 or plain int8.
     arithmetic = reference_arithmetic(accumulator(operator.factors(operands)))
     largest_finite = min(format_of(problem.outputs[0].dtype).max, format_of("float32").max)
 
@@ -132,7 +141,7 @@ def _compare_parts(problem: Problem, operands: Operands, y: Operand) -> list[Sam
     for part in operator.parts(_options_for_parts(problem), operands):
         expected = operator.compute(part.options, part.operands, arithmetic)[0]
         runs_by_axis = dict(enumerate(part.region))
-        actual = cut(y, runs_by_axis)
+        actual = cut(y, runs_by_axis)  # y[part.region], dequantized if y is quantized.
         comparisons.append(Sampled(flat(actual), flat(expected)))
     return comparisons
 

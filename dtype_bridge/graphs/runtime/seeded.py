@@ -1,4 +1,8 @@
-"""Random operands with a problem's shapes, strides and alignment, for the first-use check."""
+"""Random operands with a problem's shapes, strides and alignment, for the first-use check.
+
+That check runs a new kernel once, and compares its result with torch's. A sample is a meta tensor
+that stands for one of the problem's operands. A quantized operand's element is its codes' format.
+"""
 
 import typing
 
@@ -24,6 +28,7 @@ def _filled_like(sample: Tensor, pattern: Tensor, device: torch.device) -> Tenso
 
     The pattern's bytes are taken as values of the sample's dtype.
     """
+    # The elements that the storage needs: up to the last one that the sample's strides reach.
     storage_length = int(sample.storage_offset()) + span_of(sample.shape, sample.stride())
     repeats = ceil_div(storage_length, len(pattern))
     memory = as_bytes(pattern[:storage_length]).to(device).repeat(repeats).view(sample.dtype)
@@ -72,6 +77,7 @@ def _random_quantized(
     points.
     """
     element = element_of(sample)
+    # Codes are spread around the middle of their range: 0 for a float, and 127.5 for uint8.
     middle_code = (element.max + element.min) / 2
     code_deviation = (element.max - element.min) / 8  # Codes saturate at four standard deviations.
     code_pattern = pack(encode(noise * code_deviation + middle_code, element.name), element.bits)
@@ -79,6 +85,7 @@ def _random_quantized(
     _zero_padding(data, sample)
 
     variation = (scale_noise / 2).exp2()  # Mostly from a half to two.
+    # A code times its scale is then of about the magnitude that was asked for.
     scale_pattern = variation * magnitude / code_deviation
     global_scale = zero_point = None
     if sample.global_scale is not None:
@@ -119,14 +126,16 @@ def _random(
 
 
 def seeded_operands(problem: Problem, device: torch.device, seed: int = 0) -> Operands:
-    """Returns operands with the problem's specs, whose results are of about size 1."""
+    """Returns random operands like the problem's samples, whose results are of about size 1."""
     operator = problem.operator
     generator = torch.Generator("cpu").manual_seed(seed)
     terms_per_sum = max(operator.depth(problem.options, problem.samples), 1)
+    # A sum of n random terms grows as the square root of n, which the weights cancel.
     weight_magnitude = terms_per_sum**-0.5
 
     def operand_like(name: str, sample: Operand) -> Operand:
         """Returns random values, or those that this operand needs, with the sample's strides."""
+        # Offsets, lengths and block tables have to be valid. For any other name this is None.
         required_values = operator.probe_operand(name, problem.samples, device)
         if name == "out_scale":
             required_values = torch.tensor(_OUT_SCALE, dtype=torch.float32, device=device)
@@ -139,5 +148,6 @@ def seeded_operands(problem: Problem, device: torch.device, seed: int = 0) -> Op
 
     pairs = zip(operator.operand_names, problem.samples, strict=True)
     operands = [None if sample is None else operand_like(name, sample) for name, sample in pairs]
+    # A kernel that uses the keys past the end of a sequence in a cache then gives NaN.
     operator.fill_unused_with_nan(tuple(operands))
     return typing.cast(Operands, tuple(operands))

@@ -1,4 +1,14 @@
-"""Which kernel runs a problem. Running, `check` and `autotune` walk the same ranked candidates."""
+"""Which kernel runs a problem. Running, `check` and `autotune` walk the same ranked candidates.
+
+A problem is an operator with its options and its operands' types, shapes and strides. Its bucket is
+the same problem with its sizes rounded up, and its family is all problems of the same layer, at any
+batch size. The target is the device, with torch's settings. A route is a back end, such as "cudnn".
+A candidate is one of a route's methods, and has kernels, which are compiled on demand. A choice is
+one kernel, with its candidate and route.
+
+A candidate is native if it multiplies the operands as they are stored, and emulated if it upcasts
+them to floats first. The first-use check, or probe, runs a kernel once and compares it with torch.
+"""
 
 import contextlib
 import functools
@@ -86,7 +96,7 @@ def _rows_per_weight(problem: Problem) -> int:
     """
     if not problem.products or problem.is_empty:
         return 0
-    x, w, *_ = problem.bucketed.products[0]
+    x, w, *_ = problem.bucketed.products[0]  # The padded input and the weight, as meta tensors.
     rows = math.prod(x.shape[:-1])
     experts = math.prod(w.shape[:-2])  # 1 for a single weight.
     return rows // experts
@@ -198,10 +208,10 @@ class Search:
         while True:
             choice = self.choice()
             try:
-                run = choice.kernel.prepare(self.problem)
+                run = choice.kernel.prepare(self.problem)  # A function, for this problem's sizes.
                 results = run(self.operands, out)
                 break
-            except NOT_THE_KERNELS_FAULT:
+            except NOT_THE_KERNELS_FAULT:  # Such as lack of memory, which any kernel would meet.
                 raise
             except Exception as error:
                 if choice.candidate.fusion == Fusion.LAST_RESORT:  # Nothing is left to try.
@@ -280,7 +290,7 @@ class Search:
 
     def passes_check(self, choice: KernelChoice) -> bool:
         """Returns whether a kernel may be used. If not, `dropped` gets the cause."""
-        if choice.candidate.is_proven:
+        if choice.candidate.is_proven:  # Our tests run it on this kind of device, so it is trusted.
             return True
         try:
             fault = self._fault_of(choice)
@@ -299,7 +309,7 @@ class Search:
         key = (
             "probe",
             choice.name,
-            choice.kernel.key,
+            choice.kernel.key,  # Tells compiled kernels apart.
             self.problem.family,
             _machine_key(self.target),
         )
@@ -310,6 +320,7 @@ class Search:
         assert self.target.device is not None
         run = functools.partial(self._run_for_check, choice)
         tf32 = self.target.settings.tf32
+        # Seeded operands are random ones with the shapes and strides of the caller's.
         with contextlib.suppress(torch.OutOfMemoryError):
             fault = probe.fault_on_seeded_operands(run, self.problem, self.target.device, tf32)
             disk.write(key, {"fault": fault})
@@ -369,7 +380,7 @@ class Search:
             fastest_name = min(seconds_by_name, key=seconds_by_name.__getitem__)
             fastest = choices_by_name[fastest_name]
             disk.write(self._tuning_key, {"name": fastest.name, "seconds": seconds_by_name})
-            # A native kernel serves strict calls too.
+            # It is cached for calls that are not strict, and if it is native, for strict ones too.
             policies = [self.policy._replace(strict=False)]
             if is_native:
                 policies.append(self.policy._replace(strict=True))
@@ -401,8 +412,12 @@ class Forecast(NamedTuple):
 
 
 def forecast(problem: Problem, target: Target, route: str | None) -> Forecast:
-    """Builds the kernel that a run would try first, and says whether a real GPU may do better."""
-    # How each candidate so far would upcast, of those that cannot be built without the real GPU.
+    """Builds the kernel that a run would try first, and says whether a real GPU may do better.
+
+    Some candidates have kernels only on a GPU that is present. For an absent one, the real GPU may
+    do better if such a candidate is native and the kernel built is emulated, or if none was built.
+    """
+    # The `upcast` of each candidate so far that needs the real GPU. Upcast.NONE is native.
     unbuilt_upcasts: list[Upcast] = []
     for entry in ranked_candidates(problem, target, route):
         if entry.candidate.needs_real_gpu and not target.is_real_gpu:

@@ -1,4 +1,10 @@
-"""Each operator as a torch operator, for autograd, torch.compile, torch.export and meta tensors."""
+"""Each operator as a torch operator, for autograd, torch.compile, torch.export and meta tensors.
+
+A torch operator takes only tensors and plain values, so a call's operands are flattened to
+`tensors`, `facts` and `sizes`. `facts` are integers that say which operands are absent, plain or
+quantized, and how. `sizes` are the shapes of the quantized ones. A quantized tensor's leaves are
+its codes, scales and zero points. Its proxy is a blank float tensor that takes its gradient.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -170,7 +176,8 @@ def _backward(operator: AnyOperator, ctx: Any, grads: list[Tensor]) -> tuple[obj
     device_type = "cpu" if grad.is_meta else grad.device.type  # Autocast does not know meta.
     with torch.autocast(device_type, enabled=False):
         operand_grads = operator.gradients(options, operands, grad, wanted, _run_for_gradient)
-    if _returns_total(operator, ctx.facts):  # A norm also returned x + residual.
+    # A norm also returned x + residual. The gradient of that total goes to both of its summands.
+    if _returns_total(operator, ctx.facts):
         grad_of_total = grads[-1]
         for summand in operator.summands:
             if (through_first_output := operand_grads[summand]) is not None:
@@ -208,6 +215,7 @@ def _in_torch_operations(call: Call) -> list[Operand]:
     is_strict_on_gpu = call.strict and call.operands[0].device.type == "cuda"
     if call.route not in (None, "torch") or is_strict_on_gpu:
         raise ArgumentError("Under vmap and torch.func, operands are upcast, on the route 'torch'.")
+    # The operands are dequantized to float32 or float64, and torch's own operators multiply them.
     dtype = accumulator(call.operator.factors(call.operands))
     return call.operator.compute(call.options, call.operands, reference_arithmetic(dtype))
 
@@ -226,10 +234,11 @@ def _with_quantized_first(
     `leaves` starts with that result's codes and scales, and then has any plain results, such as an
     amax. `proxy` takes the gradient of the quantized result, or is None if none is needed.
     """
+    # Results are quantized along the last axis, or the last two if the scheme has 2-D blocks.
     axis = normalize_axis(-1, len(output.shape), scheme)
     shape = torch.Size(output.shape)
     spec = QuantizedSpec(scheme, shape, axis, output.dtype, swizzled=can_swizzle(scheme))
-    links = None if proxy is None else Links(proxy)
+    links = None if proxy is None else Links(proxy)  # Where a QuantizedTensor keeps its proxy.
     quantized = from_leaves(spec, iter(leaves), links)
     return [quantized, *leaves[leaf_count(scheme) :]]
 
