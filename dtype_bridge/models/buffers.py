@@ -1,4 +1,8 @@
-"""Computes, as transformers does, the buffers that no checkpoint holds, such as rotary tables."""
+"""Computes, as transformers does, the buffers that no checkpoint holds, such as rotary tables.
+
+A path is a module's name in the model. Its `lineage` goes from the root down to it: that of "a.b"
+is "", "a" and "a.b".
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -19,10 +23,10 @@ def _empty_buffers(survey: Survey) -> dict[str, Tensor]:
     empty = {}
     for module, paths in survey.aliases.items():
         path = paths[0]  # A module with several names is listed under its first.
-        for leaf in unsaved_buffer_names(module):
-            buffer = buffers_of(module).get(leaf)
+        for attribute in unsaved_buffer_names(module):
+            buffer = buffers_of(module).get(attribute)
             if buffer is not None and buffer.is_meta:
-                empty[joined(path, leaf)] = buffer
+                empty[joined(path, attribute)] = buffer
     return empty
 
 
@@ -31,8 +35,8 @@ def _meta_copy(module: nn.Module) -> nn.Module:
     twin = shallow_copy(module)
     for name, parameter in parameters_of(module).items():
         if parameter is not None:
-            outline = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-            parameters_of(twin)[name] = nn.Parameter(outline, requires_grad=False)
+            meta_tensor = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+            parameters_of(twin)[name] = nn.Parameter(meta_tensor, requires_grad=False)
     for name, buffer in buffers_of(module).items():
         buffers_of(twin)[name] = None if buffer is None else buffer.to("meta")
     for name, child in children_of(module).items():
@@ -52,8 +56,8 @@ def _values_after_init(
     twin = _meta_copy(survey.modules[path])
     relative_names = {name: name.removeprefix(f"{path}.") if path else name for name in empty}
     for name, relative_name in relative_names.items():
-        owner, _, leaf = relative_name.rpartition(".")
-        buffers_of(twin.get_submodule(owner))[leaf] = torch.full_like(
+        owner, _, attribute = relative_name.rpartition(".")
+        buffers_of(twin.get_submodule(owner))[attribute] = torch.full_like(
             empty[name], filler, device="cpu"
         )
     nearest_first = [survey.modules[name] for name in reversed(lineage(path))]
@@ -69,7 +73,7 @@ def rebuilt_buffers(survey: Survey) -> dict[str, Tensor]:
     CheckpointError for one that nothing fills.
     """
     empty = _empty_buffers(survey)
-    buffers_below = defaultdict(list)
+    buffers_below = defaultdict(list)  # A path -> the empty buffers in that module or under it.
     for name in empty:
         for path in lineage(parent_of(name)):
             buffers_below[path].append(name)

@@ -58,7 +58,11 @@ def require_a_change(plan: Plan, is_users_own: bool) -> None:
 def _prepared_batches(
     survey: Survey, data: CalibrationData, run: Run, across_ranks: bool, is_pipeline: bool
 ) -> Batches:
-    """Returns this rank's share of the samples. Every rank reads the same data."""
+    """Returns this rank's share of the samples. Every rank reads the same data.
+
+    Each sample is moved to the model's device and dtype only when it is run. Raises if a weight is
+    meta, on disk or cut by tensor parallelism.
+    """
     require_weights(survey)
     samples: list[Any] = prompts_in(data) if is_pipeline else samples_for(survey.model, data)
     device = survey.device_of("")  # "" names the whole model.
@@ -71,10 +75,15 @@ def _prepared_batches(
 
 
 def _calibration(survey: Survey, batches: Batches, smooth: bool) -> Calibration:
-    """Returns a calibration whose one stage is the whole model, which it leaves unchanged."""
+    """Returns a calibration whose one stage is the whole model, which it leaves unchanged.
+
+    A stage is the modules whose weights are in memory together. Raises if a weight is meta, on disk
+    or cut by tensor parallelism, or if a model that is converted already is to be smoothed.
+    """
     require_weights(survey)
     if smooth:
         require_ordinary(survey)
+    # The model's size now: its layers, and all other parameters and buffers.
     model_bytes = survey.other_bytes + sum(entry.held_bytes for entry in survey.layers.values())
     spare_bytes = max(MIN_SPARE_BYTES, _SPARE_SHARE * model_bytes)
     whole_model = Stage("the model", Runner(survey, batches), survey.modules, spare_bytes)
@@ -108,15 +117,16 @@ def convert(
     """
     module = pipelines.as_module(model, parts)
     if calibration is None:
+        # It raises if any of these is set.
         refuse_without_data(samples=samples, length=length, processor=processor)
     elif batches is not None:
         raise ArgumentError("Give either calibration= or batches=, not both.")
     if calibration is None and batches is None:
         refuse_without_data(smooth=smooth)
-    survey = Survey(module)
+    survey = Survey(module)  # An inventory of its layers and tensors.
     is_users_plan = isinstance(plan, Plan)
     if isinstance(plan, Plan):
-        PlanOptions(**options).check_unused()
+        PlanOptions(**options).check_unused()  # A finished plan takes no options.
     else:
         plan = plan_for(survey, plan, PlanOptions(**options))
     require_a_change(plan, is_users_plan)

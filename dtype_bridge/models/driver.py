@@ -1,6 +1,10 @@
 """The one driver of conversions. It takes a plan from a source to a sink.
 
-A model in memory and a folder are each both. Saving and loading are conversions by an empty plan.
+The source is where the weights are read, and the sink where the result goes. A model in memory and
+a folder are each both. Saving and loading are conversions by an empty plan.
+
+Calibration goes by stages. A stage is the modules whose weights are in memory together: the whole
+model, or one of its blocks.
 """
 
 import contextlib
@@ -182,6 +186,7 @@ def drive(
     Layers that the sink cannot hold, or that calibration never reaches, stay as they are. What
     calibration could not do is warned of.
     """
+    # The entries that convert something. It raises unless the plan fits the model.
     layers = check_fit(plan, source.survey)
     # The sink is asked before any calibration, so it is shown what is expected to come of it.
     expected_plan, expected_layers = plan, layers
@@ -196,10 +201,11 @@ def drive(
         sink.write(plan, Conversion(source, layers))
         return Outcome()
 
+    # Inference mode is off, so that autograd can later use the tensors that are made here.
     with torch.inference_mode(False), torch.no_grad():
         findings = _calibrate(source, plan, layers, calibration)
     for note in findings.notes(calibration.smooth):
-        warnings.warn(note, stacklevel=3)
+        warnings.warn(note, stacklevel=3)  # It points at the caller of `models.convert`.
     reached = {name: findings.layers[name] for name in layers if name in findings.layers}
     sink.write(replace(plan, caches=findings.caches), Conversion(source, reached, findings.tensors))
     return Outcome(tuple(findings.unreached), findings.resumed_blocks)

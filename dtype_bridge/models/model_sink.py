@@ -1,4 +1,8 @@
-"""A model in memory as the sink of a conversion."""
+"""A model in memory as the sink of a conversion, which is where its result goes.
+
+A target is a tensor of the model that a checkpoint fills. `survey` is the model's inventory: its
+`aliases` has all the names of each module, and its `places` the modules that are offloaded.
+"""
 
 import contextlib
 from collections import defaultdict
@@ -54,7 +58,7 @@ def _device_for(target: ModelTensor, survey: Survey) -> torch.device:
     """Returns the device of the model's tensor, or the CPU if that is meta or offloaded."""
     current = target.current
     if isinstance(current, StoredWeight):
-        # The record has no device, but its empty dtype tensor does.
+        # The weight is quantized. The empty tensor that holds its dtype is on its device.
         current = own_tensors(target.module)[current.dtype_name]
     stays_on_host = current.is_meta or target.module in survey.places
     return torch.device("cpu") if stays_on_host else current.device
@@ -71,8 +75,9 @@ def _are_equal(a: Value | None, b: Value | None) -> bool:
 
 def _layer_plan(target: ModelTensor, q: QuantizedTensor, survey: Survey) -> LayerPlan:
     """Returns the plan of a quantized parameter, which may be in a layer of an unknown kind."""
-    known = survey.layers.get(target.label)
+    known = survey.layers.get(target.label)  # The label of "fc.weight" is "fc".
     if known is not None:
+        # `q` has the weight's own shape, with no axis split off for a convolution's groups.
         return replace(known, scheme=q.scheme, reason="", transposed_groups=1)
     # A weight of an unknown kind is taken to be [outputs, ..., inputs].
     return LayerPlan(
@@ -100,20 +105,24 @@ def _read_for_target(target: ModelTensor, tensor: LoadedTensor, device: torch.de
 
 
 def _read_values(survey: Survey, targets: list[ModelTensor], loaded: Loaded) -> dict[str, Value]:
-    """Returns each target's value. Tied targets get one object, unless their values differ."""
+    """Returns each target's value. Tied targets get one object, unless their values differ.
+
+    A tensor of the checkpoint that fills several targets is read once.
+    """
     values: dict[str, Value] = {}
     first_of_tie: dict[int, Value] = {}  # By the identity of the model's tensor.
-    by_stored_place: dict[int, Value] = {}  # By the identity of the checkpoint's tensor.
+    already_read: dict[int, Value] = {}  # By the identity of the checkpoint's tensor.
     with progress("Loading", len(targets)) as advance:
         for target in targets:
             tensor = loaded.tensors[target.name]
-            if tensor.identity not in by_stored_place:
+            if tensor.identity not in already_read:
                 device = loaded.device or _device_for(target, survey)
                 value = _read_for_target(target, tensor, device)
+                # A checkpoint may have two copies of a tied weight. If equal, the first is kept.
                 first = first_of_tie.setdefault(target.identity, value)
                 is_same = first is value or _are_equal(first, value)
-                by_stored_place[tensor.identity] = first if is_same else value
-            values[target.name] = by_stored_place[tensor.identity]
+                already_read[tensor.identity] = first if is_same else value
+            values[target.name] = already_read[tensor.identity]
             advance()
     return values
 
@@ -175,7 +184,7 @@ class _Changes:
     def add_loaded(self, loaded: Loaded) -> None:
         """Reads a checkpoint's tensors, and adds each as a new value or a quantized weight."""
         survey = self._survey
-        if loaded.is_whole:
+        if loaded.is_whole:  # No one else will fill the unsaved buffers, such as rotary tables.
             for name, buffer in rebuilt_buffers(survey).items():
                 self.add_value(name, buffer)
         targets = [target for target in survey.saved_tensors() if target.name in loaded.tensors]
@@ -225,6 +234,7 @@ class ModelSink:
             if self._loaded is not None:
                 changes.add_loaded(self._loaded)
                 cache_scales |= self._loaded.cache_scales
+        # Restoring is for all the modules, which are the keys of `aliases`.
         restored: Collection[nn.Module] = self._survey.aliases if self._restores else ()
         # Loading does all its reading above, so Ctrl-C can wait for the rest.
         with uninterrupted() if self._loaded else contextlib.nullcontext():

@@ -1,4 +1,8 @@
-"""A model in memory as the source of a conversion."""
+"""A model in memory as the source of a conversion, which is where its weights are read.
+
+A path is a module's name in the model. `held` gives a StoredWeight for a quantized weight: the
+record that makes a QuantizedTensor of the layer's codes and scales.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -72,15 +76,15 @@ class ModelSource:
 
     def read(self, name: str, experts: slice = ALL_EXPERTS) -> Value:
         """Returns a tensor, or some experts of it. A rotated or grouped weight is dequantized."""
-        path, _, leaf = name.rpartition(".")
+        path, _, attribute = name.rpartition(".")
         module = self.survey.modules[path]
         tensors = self.survey.tensors(module)
-        weight = held(module, leaf)
+        weight = held(module, attribute)
         value: Value
         if isinstance(weight, StoredWeight) and _has_ordinary_layout(weight.entry):
             value = with_scale_tiles(weight.quantized(tensors), None)  # None unswizzles the scales.
         else:
-            value = tensors.ordinary(leaf)
+            value = tensors.ordinary(attribute)  # What the unconverted module would hold.
         return value if experts == ALL_EXPERTS else value[experts]
 
     @property
@@ -107,9 +111,9 @@ class ModelSource:
 
     def held(self, tensor: ModelTensor) -> HeldTensor:
         """Returns how to read a tensor for saving it, and what else a checkpoint says of it."""
-        whole = self.readers[tensor.module]
+        whole = self.readers[tensor.module]  # The module's tensors, gathered from all ranks.
         stored = tensor.current
-        if not isinstance(stored, StoredWeight):
+        if not isinstance(stored, StoredWeight):  # It is unquantized, so both ways to read are one.
             read = functools.partial(whole.__getitem__, tensor.attribute)
             return HeldTensor(_meta_tensors(tensor.module)[tensor.attribute], read, read)
         entry = stored.entry
@@ -117,7 +121,7 @@ class ModelSource:
         is_unreached = entry.is_static and not stored.input_names
         return HeldTensor(
             like=stored.quantized(_meta_tensors(tensor.module)).unswizzle(),
-            read=lambda: with_scale_tiles(stored.quantized(whole), None),
+            read=lambda: with_scale_tiles(stored.quantized(whole), None),  # None unswizzles.
             read_unquantized=functools.partial(whole.ordinary, tensor.attribute),
             activations=None if is_unreached else entry.activations,
             input_scales=stored.input_scales(whole),
@@ -152,8 +156,10 @@ class ModelSource:
 
 def _unsaved_in(module: nn.Module) -> Iterator[str]:
     """Yields the warnings for one module, with {} in place of its name."""
+    # A module has a script if calibration quantized functional calls in its forward, such as `add`.
     if SCRIPT in vars(module) and vars(module)[SCRIPT].operators:
         yield "Quantized functional operators, as in {}, are not written."
+    # `training.convert` sets these. A recipe that leaves gradients unquantized is for QAT.
     settings = vars(module).get(RECIPE_SETTINGS)
     if settings is not None and settings.recipe.gradient is None:
         yield (

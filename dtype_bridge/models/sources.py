@@ -1,4 +1,8 @@
-"""Where a conversion's weights come from, and what a plan makes of each."""
+"""Where a conversion's weights come from, and what a plan makes of each.
+
+A group is layers that share one tensor-level scale, such as an attention's q, k and v projections.
+`source.survey.layers` describes the layers as they are before the conversion.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -96,7 +100,7 @@ class Conversion:
             assert isinstance(ready, QuantizedTensor)
             return ready if experts == ALL_EXPERTS else ready[experts]
         # `naming` puts the layer's name into errors. This call's errors have a name already.
-        group_range = self._shared.of(name)
+        group_range = self._shared.of(name)  # None unless it shares a scale with its group.
         with naming(shown(name)):
             stored = self.source.read(entry.tensor_name, experts)
             q = None
@@ -135,14 +139,17 @@ class Conversion:
         with naming(shown(name)):
             weight = self._values(name)
             extremes(weight, entry.scheme)  # It is called only to raise on an overflow.
-            for leaf, other in module.named_parameters(recurse=False):
-                if other.is_floating_point() and leaf != entry.weight:
-                    values = dequantized(self.source.read(joined(entry.module, leaf)))
-                    extremes(values, entry.scheme, f"{leaf} values")
+            for attribute, other in module.named_parameters(recurse=False):
+                if other.is_floating_point() and attribute != entry.weight:
+                    values = dequantized(self.source.read(joined(entry.module, attribute)))
+                    extremes(values, entry.scheme, f"{attribute} values")
         return weight.device
 
     def for_layer(self, name: str) -> RoundedWeight:
-        """Returns all that a layer in memory needs of its weight."""
+        """Returns all that a layer in memory needs of its weight.
+
+        For a plain dtype, such as float16, it has no codes, and raises if the cast would overflow.
+        """
         survey = self.source.survey
         entry = self.layers[name]
         q = self.quantized(name) if entry.is_quantized else None

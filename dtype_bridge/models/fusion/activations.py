@@ -1,4 +1,7 @@
-"""An activation goes into the product before it."""
+"""An activation goes into the product before it.
+
+A product is a call of one of our linear, matmul or convolution operators.
+"""
 
 from torch import fx
 
@@ -27,11 +30,13 @@ def rewrite(graph: fx.Graph) -> None:
     for node, call, result in products_in(graph, LINEAR, MATMUL, CONV, CONV_TRANSPOSE):
         first_user = min(result.users)  # Nodes compare by their order in the graph.
         activation = _activation_of(first_user)
+        # The product must have no activation or residual yet, and keep its shape and dtype.
         if activation is None or not call.ends_at_its_bias or not are_alike(first_user, result):
             continue
         # After `relu_(y)`, later readers of y see the activated values, so they need no other y.
         overwrites_result = is_in_place(first_user) and "out" not in first_user.kwargs
         has_no_other_reader = len(result.users) == 1 or overwrites_result
         if has_no_other_reader and is_clear_between(node, first_user):
+            # Later readers are pointed at the activation, which the new call then replaces.
             hand_over(result, first_user)
             computed_by(call.with_options(activation=activation), first_user)

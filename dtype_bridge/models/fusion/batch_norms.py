@@ -1,4 +1,8 @@
-"""A frozen batch norm goes into the scales and the bias of the convolution before it."""
+"""A frozen batch norm goes into the scales and the bias of the convolution before it.
+
+A node's `example` is the fake tensor that the tracer gave it. A quantized weight's leaves are the
+nodes of its codes and scales.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -59,6 +63,7 @@ def folded(
             "This graph was fused for inference, so its batch norms get no gradient. Call it "
             "under torch.no_grad(), or fuse it with gradients enabled."
         )
+    # norm(y + bias) = y * gain + shift, where gain = weight / sqrt(running_var + eps).
     gain = (norm.running_var.float() + norm.eps).rsqrt()
     if norm.weight is not None:
         gain = gain * norm.weight
@@ -68,7 +73,11 @@ def folded(
 
 
 def _can_take_gain(w: QuantizedNodes) -> bool:
-    """Whether the weight has float32 scales that span whole channels."""
+    """Whether the weight has float32 scales that span whole channels, and takes no gradient.
+
+    That is one scale for each output channel, or for 8-bit codes one for the whole tensor. There
+    can be no zero point.
+    """
     scheme = w.spec.scheme
     rank = len(w.sizes)
     is_by_channel = scheme.block == (-1,) and w.spec.axis == tuple(range(1, rank))
@@ -126,6 +135,7 @@ def rewrite(graph: fx.Graph) -> None:
         norm_arguments = _frozen_norm(norm, result)
         if norm_arguments is None:
             continue
+        # The norm's axis 1 has the channels only if the result has as many axes as the weight.
         has_batch_axis = example(result).dim() == len(w.sizes)
         is_usual_norm = has_batch_axis and are_alike(norm, result)
         if is_usual_norm and _can_take_gain(w) and is_clear_between(node, norm):

@@ -1,4 +1,9 @@
-"""A call of one of our operators in a graph, as a record that patterns change and write back."""
+"""A call of one of our operators in a graph, as a record that patterns change and write back.
+
+In a graph, a call has flat arguments: a list of tensors, a list of sizes, and `facts`, which are
+integers that describe the operands. Its route names the implementation that the caller asked for.
+A product is such a call with one unquantized result.
+"""
 
 import dataclasses
 import itertools
@@ -176,6 +181,7 @@ def add_call(before: fx.Node, call: GraphCall) -> fx.Node:
         text = inference_operator.as_text(
             operator_name, facts, call.route, call.strict, option_values
         )
+        # The last argument is the node's example value. Our operators return a list.
         return add_node(before, inference_operator.OPERATOR, (tensors, sizes, text), [])
     arguments = tensors, facts, sizes, call.route, call.strict, *option_values
     return add_node(before, TORCH_OPERATORS[operator_name], arguments, [])

@@ -46,12 +46,13 @@ def rewrite(graph: fx.Graph) -> None:
         has_two_distinct_inputs = len(set(node.all_input_nodes)) == 2
         if not (is_plain_mul and has_two_distinct_inputs):
             continue
+        # Each is the linear call that gives that factor, or None.
         first, second = (product_behind(factor, LINEAR) for factor in node.args)
         if first is None or second is None or not are_alike(first.result, second.result):
             continue
         # Either factor may be the gate.
         gated = _as_gated(first.call, second.call) or _as_gated(second.call, first.call)
         are_used_once = only_user(first.result) is node and only_user(second.result) is node
-        earlier_product = min(first.node, second.node)
+        earlier_product = min(first.node, second.node)  # Nodes compare by their order in the graph.
         if gated and are_used_once and is_clear_between(earlier_product, node):
             computed_by(gated, node)

@@ -1,4 +1,8 @@
-"""An input that several layers share is quantized once."""
+"""An input that several layers share is quantized once.
+
+`inputs.OPERATOR` is `quantize_input`. Its arguments are a value, a list of static scales, and the
+format as text. A gradient proxy is a floating tensor that takes the gradient in place of the codes.
+"""
 
 import operator
 from collections.abc import Callable, Hashable
@@ -91,7 +95,7 @@ def rewrite(graph: fx.Graph, read_scale: ReadScale) -> None:
     """Drops each quantization that repeats an earlier one, with no write between them."""
     seen: dict[Hashable, fx.Node] = {}
     for node in list(graph.nodes):
-        if is_barrier(node):
+        if is_barrier(node):  # It may write to a tensor, or switch a mode such as autocast.
             seen.clear()
         key = _duplicate_key(node, read_scale)
         if key is None:

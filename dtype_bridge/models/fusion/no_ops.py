@@ -10,7 +10,7 @@ CASTS = "to", "float", "type_as"
 def _hands_input_on(node: fx.Node) -> bool:
     """Whether the node is a dropout or a cast that returns its input itself."""
     name = name_of(node)
-    if name == "dropout":
+    if name == "dropout":  # It is dropout(input, p, training), and aten calls the last `train`.
         is_training = argument(node, 2, "training", node.kwargs.get("train", True))
         return is_training is False or argument(node, 1, "p") == 0
     # `copy=True` may come by position, so any True is taken for it.
@@ -22,14 +22,17 @@ def _hands_input_on(node: fx.Node) -> bool:
 def rewrite(graph: fx.Graph) -> None:
     """Erases idle dropouts and casts, and what was traced only to read a dtype or strides."""
     for node in list(graph.nodes):
-        source = node.args[0] if node.args else None
-        if not isinstance(source, fx.Node):
+        first_input = node.args[0] if node.args else None
+        if not isinstance(first_input, fx.Node):
             continue
         # torch.export asserts the dtype of each tensor that is cast. Only for the graph's inputs
         # can that fail.
-        is_known_dtype = name_of(node) == "_assert_tensor_metadata" and source.op != "placeholder"
+        is_known_dtype = (
+            name_of(node) == "_assert_tensor_metadata" and first_input.op != "placeholder"
+        )
+        # A view that nothing uses was made only to look at its strides.
         is_read_for_strides = name_of(node) == "unsqueeze" and not node.users
         if is_known_dtype or is_read_for_strides:
             graph.erase_node(node)
         elif _hands_input_on(node):
-            replace(node, source)
+            replace(node, first_input)

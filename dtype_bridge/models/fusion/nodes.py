@@ -26,8 +26,9 @@ def name_of(node: object) -> str:
         return ""
     if isinstance(node.target, str):
         return node.target
-    function = getattr(node.target, "overloadpacket", node.target)
+    function = getattr(node.target, "overloadpacket", node.target)  # aten.add for aten.add.Tensor.
     library = (getattr(function, "__module__", None) or "").partition(".")[0]
+    # "_operator" has Python's `+` and its kin. A user's function called `add` must not pass for it.
     return function.__name__ if library in ("torch", "_operator") else ""
 
 
@@ -53,6 +54,7 @@ def is_in_place(node: fx.Node) -> bool:
 
 def is_barrier(node: fx.Node) -> bool:
     """Whether the node may write to a tensor, or switch a mode such as no_grad or autocast."""
+    # An assertion gives no value, but it changes nothing either.
     if node.op in ("placeholder", "get_attr") or name_of(node).startswith(("_assert", "_check")):
         return False
     runs_subgraph = isinstance(node.target, HigherOrderOperator)

@@ -1,4 +1,8 @@
-"""A norm whose result is only quantized becomes one operator, with the sum that comes before it."""
+"""A norm whose result is only quantized becomes one operator, with the sum that comes before it.
+
+A node's `example` is the fake tensor that the tracer gave it. `argument(node, 2, "weight")` is the
+argument at position 2, or else the one with that keyword.
+"""
 
 import itertools
 from typing import NamedTuple
@@ -51,9 +55,10 @@ def _called_norm(node: fx.Node) -> _RowNorm | None:
     weight = argument(node, 2, "weight")
     if name == "layer_norm":
         bias = argument(node, 3, "bias")
-        eps = argument(node, 4, "eps", 1e-5)
+        eps = argument(node, 4, "eps", 1e-5)  # torch's default.
         return _RowNorm(LAYER_NORM, x, weight, bias, eps, node)
     eps = argument(node, 3, "eps")
+    # torch's rms_norm defaults to the epsilon of the dtype that it computes in.
     default_eps = torch.finfo(torch.promote_types(example(x).dtype, torch.float32)).eps
     return _RowNorm(RMS_NORM, x, weight, None, default_eps if eps is None else eps, node)
 
@@ -91,9 +96,10 @@ def _spelt_out_rms(node: object) -> _RowNorm | None:
     are_squares_of_x = _arguments_if_call(squares, "pow", count=2) == (x, 2)
     if not (is_over_last_axis and keeps_axis and are_squares_of_x):
         return None
-    source = _uncast(x)
-    assert isinstance(source, fx.Node) and isinstance(x, fx.Node) and isinstance(squares, fx.Node)
-    return _RowNorm(RMS_NORM, source, None, None, eps, start=squares if source is x else x)
+    uncast_x = _uncast(x)
+    assert isinstance(uncast_x, fx.Node) and isinstance(x, fx.Node) and isinstance(squares, fx.Node)
+    # It has no weight and no bias. Its first node is the cast if there is one, or else the square.
+    return _RowNorm(RMS_NORM, uncast_x, None, None, eps, start=squares if uncast_x is x else x)
 
 
 def _norm_behind(y: fx.Node) -> _RowNorm | None:
@@ -114,6 +120,7 @@ def _norm_behind(y: fx.Node) -> _RowNorm | None:
             and isinstance(weight_example, Tensor)
             and weight_example.dtype in WIDE_FLOATS
         ):
+            # Shapes are compared as text, as comparing dynamic sizes would add guards on them.
             is_a_row = str(weight_example.shape) == str(example(y).shape[-1:])
             return norm._replace(weight=weight) if is_a_row else None  # type: ignore[arg-type]
     return None
@@ -161,6 +168,7 @@ def _fuse(norm: _RowNorm, eps: float, y: fx.Node, quantized: QuantizedInput) -> 
     # The norm's input may need a gradient even if its result does not.
     needs_gradient = example(y).requires_grad or example(norm.x).requires_grad
     is_from_dynamo = "example_value" in y.meta
+    # An exported graph may be run with gradients later, so it keeps the operator that has them.
     is_inference = is_from_dynamo and not needs_gradient
     options = NormOptions(out_dtype=None, out_scheme=None, eps=eps)
     call = GraphCall(norm.operator, operands, options, is_inference=is_inference)

@@ -1,4 +1,8 @@
-"""A result that is only quantized for the next layer comes quantized from its own operator."""
+"""A result that is only quantized for the next layer comes quantized from its own operator.
+
+A product is a call of one of our linear or convolution operators. The leaves of a quantized result
+are its codes and scales. Its proxy is a floating tensor that takes the gradient in their place.
+"""
 
 import dataclasses
 
@@ -35,7 +39,7 @@ def quantized_by(call: GraphCall, quantized: QuantizedInput) -> fx.Node:
     Returns the call's node.
     """
     call = call.with_options(out_scheme=quantized.how.scheme)
-    if quantized.proxy is not None:
+    if quantized.proxy is not None:  # A gradient is needed, which the inference operator lacks.
         call = dataclasses.replace(call, is_inference=False)
     for scale_bits in quantized.static:  # There is one at most: a float32 that is held as int32.
         if scale_bits > quantized.first:  # It comes later in the graph, so it is moved up.
@@ -74,7 +78,7 @@ def rewrite(graph: fx.Graph) -> None:
         if quantized is None:
             continue
         writable_schemes = _LINEAR_OUTPUT_SCHEMES
-        if call.operator is CONV:
+        if call.operator is CONV:  # Its kernels write only int8 on the CPU, and FP8 on a GPU.
             writable_schemes = [PRESETS["int8" if example(result).is_cpu else "fp8"]]
         if quantized.how.scheme in writable_schemes and can_replace(quantized, node):
             quantized_by(call, quantized)

@@ -14,7 +14,10 @@ from dtype_bridge.models.fusion.nodes import (
 
 
 def rewrite(graph: fx.Graph) -> None:
-    """Moves each sum into the product whose result only it reads."""
+    """Moves each sum into the linear or matmul call whose result only it reads.
+
+    The other addend becomes that call's `residual`, and the call takes the sum's place.
+    """
     for node, call, result in products_in(graph, LINEAR, MATMUL):
         total = only_user(result)
         addends = addends_of(total)

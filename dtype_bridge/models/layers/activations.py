@@ -41,7 +41,10 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def compute_and_output_dtypes(entry: LayerPlan, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
-    """Returns the dtype to compute in, and that of the output."""
+    """Returns the dtype to compute in, and that of the output. Raises unless `x` is floating.
+
+    Under autocast both are autocast's dtype, whatever the plan says.
+    """
     if not x.is_floating_point():
         raise ArgumentError(f"{shown(entry.module)} takes floating inputs, not {x.dtype}.")
     autocast = autocast_dtype(x)

@@ -1,4 +1,8 @@
-"""Works out the new tensors of each layer of a model, for this rank, and changes nothing."""
+"""Works out the new tensors of each layer of a model, for this rank, and changes nothing.
+
+An ordinary layer is an unconverted one. A layer in a plain dtype, such as float16, is cast and not
+quantized. A weight's record is its StoredWeight, and a tie is the layers that share one weight.
+"""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
@@ -85,7 +89,7 @@ class ChangeMaker:
                 return values
             return distributed(values, *mesh_and_placements)
 
-        identity = tie_id_of(held(layer, name))
+        identity = tie_id_of(held(layer, name))  # It is equal for all layers that hold the tensor.
         is_tied = len(self._survey.holders.get(identity, ())) > 1
         if not is_tied:
             return make()
@@ -110,11 +114,13 @@ class ChangeMaker:
         stored = replace(
             record_for(entry, rounded), trainable=is_trainable(current), sharding=weight_sharding
         )
+        # `cut` gives this rank's part of each tensor, which is all of it for an unsharded weight.
         dtype_and_input_scales = sharding.cut(stored, side_tensors(stored, rounded))
         q = rounded.quantized
         if q is None:  # A weight in a plain dtype has no codes.
             return stored, dtype_and_input_scales
         first_name = name if entry.tied_to is None else entry.tied_to
+        # A weight that no other layer holds is not in `_ties`, and keeps its own, unshared Tie.
         stored = replace(stored, tie=self._ties.get(first_name, stored.tie))
 
         def record_and_codes() -> tuple[StoredWeight, dict[str, Tensor]]:

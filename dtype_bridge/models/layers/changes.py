@@ -1,4 +1,9 @@
-"""A change to one layer: working it out touches nothing, and applying it cannot fail."""
+"""A change to one layer: working it out touches nothing, and applying it cannot fail.
+
+A weight's stored tensors are those that converting adds: its codes and scales, its input's static
+scales, and an empty tensor that holds its original dtype. Its record is the StoredWeight that names
+them. A weight in a plain dtype, such as float16, has no codes and stays a Parameter.
+"""
 
 import typing
 from collections.abc import Mapping
@@ -48,7 +53,7 @@ def record_for(entry: LayerPlan, weight: RoundedWeight) -> StoredWeight:
         input_names={keyword: input_scale_name(entry, keyword) for keyword in weight.input_scales},
     )
     q = weight.quantized
-    if q is None:
+    if q is None:  # A weight in a plain dtype has no codes to describe.
         return stored
     return replace(
         stored,
@@ -64,9 +69,11 @@ def side_tensors(stored: StoredWeight, weight: RoundedWeight) -> dict[str, Tenso
 
     Unlike the codes, these are not shared by tied layers.
     """
+    # It has as many axes as the weight, so that tensor parallelism can cut it along the same one.
     dtype_holder = torch.empty([0] * len(stored.shape), dtype=weight.dtype, device=weight.device)
     tensors = {stored.dtype_name: dtype_holder}
     for keyword, name in stored.input_names.items():
+        # Held as integers, the scales are left alone by a cast of the model.
         tensors[name] = as_integers(weight.input_scales[keyword]).to(weight.device, copy=True)
     return tensors
 
@@ -84,6 +91,7 @@ def change_of(
     `values` has every stored tensor of `weights`, and any other tensor that changes.
     """
     new_stored_names = [name for stored in weights.values() for name in stored.tensor_names]
+    # A scale for a whole tensor has no axis to shard, and is held as a buffer.
     scalars = [name for name in new_stored_names if not values[name].dim()]
     ordinary_buffers = [
         name for name in values if name in buffers_of(layer) and name not in new_stored_names
@@ -131,11 +139,13 @@ def _parameter_order(layer: nn.Module, change: LayerChange) -> list[str]:
 
 def _overwrite(parameter: nn.Parameter, values: Tensor) -> None:
     """Gives a Parameter new values, in its own memory if their dtype and device allow."""
+    # A tensor that was made in inference mode can be written to only in that mode.
     with torch.inference_mode(parameter.is_inference()), torch.no_grad():
         if (parameter.dtype, parameter.device) == (values.dtype, values.device):
             parameter.copy_(values)
         else:
             parameter.grad = None
+            # A clone that is made here is an inference tensor, as that Parameter is.
             parameter.data = values.clone() if parameter.is_inference() else values
 
 
@@ -154,6 +164,7 @@ class ChangeApplier:
         once: a tied layer that is then given other values gets a new Parameter.
         """
         if isinstance(old, nn.Parameter) and id(old) not in self._overwritten:
+            # Setting `data` cannot take a tensor to or from the meta device, nor cast a DTensor.
             keeps_meta_state = old.is_meta == values.is_meta
             casts_dtensor = is_dtensor(old) and old.dtype != values.dtype
             if keeps_meta_state and not casts_dtensor:
@@ -184,6 +195,8 @@ class ChangeApplier:
         new_stored_names = {
             name for stored in change.weights.values() for name in stored.tensor_names
         }
+        # A stored tensor replaces nothing, and so gets a frozen Parameter. Any other replaces what
+        # the layer holds under its name.
         new_parameters = {
             name: self._parameter(None if name in new_stored_names else held(layer, name), values)
             for name, values in change.tensors.values.items()

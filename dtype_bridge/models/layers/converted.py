@@ -1,4 +1,9 @@
-"""The class of a converted layer, and how it takes part in what torch does to modules."""
+"""The class of a converted layer, and how it takes part in what torch does to modules.
+
+A stand-in is our replacement for the forward of a class that we know, such as nn.Linear. A layer in
+a plain dtype, such as float16, is cast and not quantized. Stored tensors are those that converting
+adds, such as codes and scales.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -44,6 +49,7 @@ def _attribute_of_cast_layer(layer: "Converted", name: str) -> Any:
     is_cast = isinstance(value, nn.Parameter) and value.is_floating_point()
     if not (is_cast and is_read_by_a_forward()):
         return value
+    # Any of the layer's records names an empty tensor that has the dtype from before the cast.
     stored = next(iter(layer._dtype_bridge_weights.values()))
     ordinary_dtype = super(Converted, layer).__getattr__(stored.dtype_name).dtype
     return value if value.dtype == ordinary_dtype else lazily_cast(value, ordinary_dtype)  # type: ignore[arg-type]
@@ -103,6 +109,7 @@ class Converted(Derived, ModuleWithStorageHooks):
             # No weight is quantized, so the layer is in a plain dtype.
             members["__getattr__"] = _attribute_of_cast_layer
         elif not FSDP_TAKES_INTEGERS:
+            # This torch's FSDP cannot shard the codes, so its call of `buffers` is made to raise.
             members["buffers"] = _buffers_unless_for_fsdp
         return members | {name: _weight_property(name) for name in quantized}
 
@@ -125,9 +132,11 @@ class Converted(Derived, ModuleWithStorageHooks):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Registers a Parameter. A DTensor under a known name is a cut by tensor parallelism."""
         if is_dtensor(param) and name in parameters_of(self):
+            # It sets the Parameter, and shards it anew if codes or scales need another axis.
             sharding.follow_cut(self, name, param)
         elif is_dtensor(param) and name in stored_weights(self):
             # RowwiseParallel cuts the weight by its name, and then replicates each Parameter.
+            # A quantized weight is no Parameter, so only how it is cut is recorded.
             sharding.note_cut(self, name, param)
         else:
             _refuse_to_set(self, name)
@@ -174,7 +183,11 @@ class Converted(Derived, ModuleWithStorageHooks):
         return ", ".join(filter(None, parts))
 
     def _dtype_bridge_run(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Runs the layer the general way: by our stand-in, or else by its class's own forward."""
+        """Runs the layer the general way: by our stand-in, or else by its class's own forward.
+
+        An export to ONNX uses no stand-in. A quantized Linear or Conv1D has a form of its own
+        there, and any other layer runs its class's forward.
+        """
         (stand_in,) = self._dtype_bridge_forward
         weights = self._dtype_bridge_weights
         if is_exporting_to_onnx():
@@ -210,7 +223,7 @@ class Converted(Derived, ModuleWithStorageHooks):
             keyword = "input" if "input" in kwargs else "x"
             if keyword in kwargs:
                 args = (kwargs.pop(keyword),)
-        if not (args and isinstance(args[0], Tensor)):
+        if not (args and isinstance(args[0], Tensor)):  # There is no input that we could quantize.
             return super().forward(*args, **kwargs)
         # Offloading hooks put their own `forward` on the instance.
         may_be_offloaded = is_eager and "forward" in vars(self)

@@ -1,6 +1,9 @@
 """The short way from a converted linear layer to its kernel, where nothing has to see the call.
 
 It keeps no tensor between calls, so a layer's tensors may be swapped, moved or offloaded at will.
+
+The general way is that of `forward.py`, which checks each call anew. The leaves of a quantized
+tensor are the plain tensors that it is made of: its codes and scales.
 """
 
 from collections.abc import Callable
@@ -36,7 +39,11 @@ class _DirectCall(NamedTuple):
 
 
 def _direct_call_for(stored: StoredWeight) -> _DirectCall | None:
-    """Returns how a layer is called directly, or None if it always goes the general way."""
+    """Returns how a layer is called directly, or None if it always goes the general way.
+
+    That is so if its weight is unquantized or sharded, or if calibration never gave its input the
+    static scales that the plan asks for.
+    """
     entry = stored.entry
     lacks_scales = entry.is_static and not stored.input_names
     if stored.names is None or stored.sharding is not None or lacks_scales:
@@ -64,7 +71,8 @@ def _first_run(
     x = tensors[0]
     weight = stored.quantized(compat.own_tensors(layer), x.dtype)
     operator = linear if entry.in_axis == 1 else matmul  # A Conv1D's weight is transposed.
-    if entry.activations is None:
+    if entry.activations is None:  # Only the weight is quantized.
+        # `call_of` binds the arguments. `first_call` runs that, and gives a function to repeat it.
         return first_call(call_of(operator, x, weight, layer.bias), tensors)
 
     weight_start = 1 + len(stored.input_names)  # After the input and its static scales.
@@ -102,6 +110,7 @@ def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Te
         return None
 
     # Leave to the general way what a subclass, a tracer or autograd has to see.
+    # `is_neg` marks a view whose negation is not yet in its memory.
     if type(x) is not Tensor or x.is_nested or compat.is_observed() or x.is_neg():
         return None
     parameters = compat.parameters_of(layer)

@@ -48,6 +48,7 @@ def _routed(
         x = layer.act_fn(multiply("up_proj", x, offsets))
     y = multiply("down_proj", x, offsets)
     if getattr(layer, "has_post_expert_norm", False):
+        # A row may be routed past the last expert. The clamp keeps it a valid index for the norm.
         y = hf.apply_post_expert_norm(layer, y, expert_of_row.clamp(max=layer.num_experts - 1))
     by_token = y[order.argsort()].view(token_count, top_k, y.shape[-1])  # The sort is undone.
     weighted = by_token * top_k_weights[..., None]
@@ -59,7 +60,7 @@ def _llama4(layer: Experts, multiply: Multiply, hidden_states: Tensor) -> Tensor
 
     Every expert is given every token, times a weight that is zero where it was not chosen.
     """
-    x = hidden_states.reshape(-1, layer.hidden_size)
+    x = hidden_states.reshape(-1, layer.hidden_size)  # Expert 0's rows, then expert 1's, and so on.
     expert_count = layer.num_experts
     rows_per_expert = max(len(x) // expert_count, 1)
     expert_of_row = torch.arange(len(x), device=x.device) // rows_per_expert
@@ -68,6 +69,7 @@ def _llama4(layer: Experts, multiply: Multiply, hidden_states: Tensor) -> Tensor
     experts, order = experts.sort(stable=True)
     offsets = _offsets(experts, expert_count)
     gate, up = multiply("gate_up_proj", x[order], offsets).chunk(2, -1)
+    # Indexing by `order.argsort()` undoes the sort.
     return multiply("down_proj", up * layer.act_fn(gate), offsets)[order.argsort()]
 
 

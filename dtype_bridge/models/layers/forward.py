@@ -1,4 +1,9 @@
-"""The forward passes that stand in for those of the layers' own classes."""
+"""The forward passes that stand in for those of the layers' own classes.
+
+`stored` is a converted weight's record, which says which of the layer's tensors are its codes and
+scales. Its `names` is None for a weight in a plain dtype, such as float16, which has neither. A cut
+is how tensor parallelism has sharded a tensor, and `local` gives this rank's part of one.
+"""
 
 import functools
 import typing
@@ -64,6 +69,7 @@ def _input_operand(
         weight_cuts = Cuts.of(stored.sharding.mesh, stored.sharding.placements)
         # The input's last axis is cut as the weight's input axis is. None says that it is whole.
         if (input_cuts := weight_cuts.moved({entry.in_axis: -1})) is not None:
+            # This rank has only some columns, and a scale may span those of other ranks too.
             by_keyword = stored.input_scales(tensors).items()
             scales: dict[str, Any] = {keyword: local(scale) for keyword, scale in by_keyword}
             return quantize_part(x, entry.activations, input_cuts, ScaleOptions(**scales))
@@ -81,10 +87,11 @@ def _weight_operand(
     if stored.names is None:  # It is in a plain dtype.
         weight = tensors[stored.entry.weight]
         return (weight if stored.sharding is None else local(weight)).to(dtype)
+    # `held_groups` is 1 for all but a grouped transposed convolution with a scale for each row.
     if is_compiled and stored.sharding is None and stored.entry.held_groups == 1:
         return stored.quantized(tensors, dtype, for_operator=True)
     q = local_weight(stored, tensors, dtype)
-    # A transposed convolution that is held by groups has an extra axis, so it is dequantized.
+    # Such a convolution holds its groups on an extra axis, so it is dequantized.
     return q if stored.entry.held_groups == 1 else stored.decoded(q)
 
 
@@ -100,6 +107,7 @@ def _cut_matrix(
     sharding = stored.sharding
     if sharding is None and not is_distributed:
         return None
+    # The empty tensor that holds the weight's dtype is a DTensor exactly if the weight is.
     if sharding is None or is_distributed != is_dtensor(tensors[stored.dtype_name]):
         raise ArgumentError(
             f"Of the input and the weight of {shown(stored.entry.module)}, only one is a DTensor. "
@@ -212,10 +220,11 @@ def rounded_input(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Tensor:
 
 def stand_in_for(base: type[nn.Module]) -> StandIn | None:
     """Returns what runs in place of the class's own forward, if we know what that computes."""
-    kind = listed_kind(base)
+    kind = listed_kind(base)  # Linear, convolution, embedding or Llama 4's experts, or else None.
     if not is_known_class(base):
         return None
-    # The only stock classes with no listed kind are transformers' experts.
+    # The only known classes with no listed kind are transformers' other experts. Only a stack of
+    # experts has `batch_dims`.
     if kind is None or kind.batch_dims:
         return _experts
     if kind is EMBEDDING:

@@ -1,4 +1,9 @@
-"""The one function that changes a model: it installs a plan, all of it or nothing."""
+"""The one function that changes a model: it installs a plan, all of it or nothing.
+
+`survey` is the model's inventory. Its `aliases` has all the names of each module, and its `places`
+says where each offloaded layer has its tensors. Such a layer's new tensors are first staged, which
+may write files but changes nothing of the model, and then committed.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
@@ -34,7 +39,7 @@ from dtype_bridge.plumbing.progress import progress
 
 def _class_after(layer: nn.Module, change: LayerChange) -> type[nn.Module] | None:
     """Returns the class that the layer is to have, or None if it keeps its own."""
-    if not change.weights:
+    if not change.weights:  # It ends up unconverted, so it gets its class back if it was converted.
         return original_class(layer) if stored_weights(layer) else None
     quantized_names = sorted(name for name, stored in change.weights.items() if stored.names)
     return derived(Converted, original_class(layer), *quantized_names)
@@ -171,6 +176,7 @@ def install(
     one weight. `new_values` has new values for unquantized tensors, and `cache_scales` the KV-cache
     scales of each attention module. `plan` is read only for its functional operators.
     """
+    # A script says which functional calls in one module's forward are quantized, and how.
     scripts = static_setup.scripts(plan, survey)
     converted_names_of = {
         survey.modules[module]: names for module, names in by_module(layers).items()
@@ -190,10 +196,12 @@ def install(
         progress("Converting", step_count) as advance,
     ):
         installation.try_out(advance)
+        # From here on the model changes. Ctrl-C waits, and accelerate's maps of offloaded tensors
+        # are brought up to date at the end.
         with uninterrupted(), accelerate.committing(survey.model):
-            static_setup.take_down(survey)
+            static_setup.take_down(survey)  # Removes the scripts of an earlier conversion.
             for layer in survey.aliases:
-                take_off_recipe(layer)
+                take_off_recipe(layer)  # Undoes any `training.convert`.
             installation.change_layers(advance)
             static_setup.set_up(survey, scripts)
             rescaled = [survey.modules[name] for name in cache_scales]
@@ -201,4 +209,4 @@ def install(
                 kv_cache.detach(module)  # It does nothing to a module with no quantized cache.
             for name, scales in cache_scales.items():
                 kv_cache.attach(survey.modules[name], scales, survey.device_of(name))
-            update_methods(survey.model)
+            update_methods(survey.model)  # Such as `save_pretrained` and `num_parameters`.

@@ -156,7 +156,7 @@ def has_cache(module: nn.Module) -> bool:
     if not (is_attention and is_in_decoder_only):
         return False
     cache_keyword, _ = hf.cache_argument(type(module))
-    return bool(cache_keyword)
+    return bool(cache_keyword)  # It is "" if the forward takes no cache.
 
 
 def class_name(layer: nn.Module) -> str:
@@ -169,6 +169,7 @@ def is_known_class(cls: type[nn.Module]) -> bool:
     kind = listed_kind(cls)
     if kind is None:
         return hf.has_stock_experts_forward(cls)
+    # A kind from `register_layer` has no operator of ours. Nor has the embedding, which we do know.
     is_registered_by_user = kind is not EMBEDDING and not kind.takes_inputs
     if is_registered_by_user:
         return False

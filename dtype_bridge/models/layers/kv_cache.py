@@ -96,11 +96,14 @@ def _rounded(x: Tensor, scale: Tensor) -> Tensor:
 def round_keys_and_values(
     attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments:
-    """Returns an attention's arguments with a cache that rounds. Pickles name this hook."""
+    """Returns an attention's arguments with a cache that rounds. Pickles name this hook.
+
+    They are unchanged if the cache is one that rounds by itself.
+    """
     possible_caches = [*args, *[kwargs.get(name) for name in hf.CACHE_KEYWORDS]]
     if any([isinstance(cache, QuantizingCache) for cache in possible_caches]):
         return args, kwargs
-    scales = children_of(attention)[KV_CACHE].forward()
+    scales = children_of(attention)[KV_CACHE].forward()  # That child is a CacheScales.
 
     def intercept(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         return _rounded(keys, scales["k_scale"]), _rounded(values, scales["v_scale"])
@@ -120,6 +123,7 @@ def scales_for(name: str, cache: CachePlan) -> dict[str, Tensor]:
                 f"The KV cache of {shown(name)} has no scales. Calibrate the plan, or give convert "
                 "data to calibrate on."
             )
+        # The FP8 scale of values up to `amax`, in the shape [1] of one scale for all heads.
         scales[key] = fixed_scales(PRESETS["fp8"], (0.0, amax))["scale"].reshape(1)
     return scales
 

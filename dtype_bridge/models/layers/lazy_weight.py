@@ -1,4 +1,7 @@
-"""What reading a converted layer's weight gives: a tensor that is decoded when it is used."""
+"""What reading a converted layer's weight gives: a tensor that is decoded when it is used.
+
+An outline is a meta tensor with the shape, strides and dtype that the values will have.
+"""
 
 import functools
 from collections.abc import Callable
@@ -60,6 +63,7 @@ class LazyWeight(TensorWithoutMemory):
     def _view(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns the lazy view, or views, that an operator such as `select` or `split` makes."""
         outlines = operator(self._outline, *args, **kwargs)
+        # Cached, so that the several views of a `split` run it once, and each takes its own item.
         decode = functools.cache(lambda: operator(self._decoded, *args, **kwargs))
         # torch requires a view to be an inference tensor exactly if its base is one.
         with torch.inference_mode(self.is_inference()):

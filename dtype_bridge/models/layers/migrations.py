@@ -98,6 +98,7 @@ def _weight_from_child(
     """Returns the weight that a child's tensors make. It raises if they are of another plan."""
     scheme = entry.scheme
     assert isinstance(scheme, Scheme)
+    # A child named its tensors "data_<format>" and "scale_<format>", with "_128x4" if swizzled.
     scale_name = f"scale_{format_of(scheme.scale).name}"
     is_swizzled = scale_name + SWIZZLED in tensors
     data = tensors[f"data_{format_of(scheme.element).name}"]
@@ -134,7 +135,7 @@ def _unfolded(q: QuantizedTensor, gain: Tensor | None, entry: LayerPlan) -> Quan
 
 def _pickled_entries(layer: nn.Module) -> dict[str, LayerPlan]:
     """Takes the plan of each weight out of an unpickled layer."""
-    if "planned" not in vars(layer):
+    if "planned" not in vars(layer):  # It is of a version after the first.
         return vars(layer).pop("_dtype_bridge_plans")
     entry = vars(layer).pop("planned")  # Version 1 kept one for all of a layer's weights.
     weights = [name for name in parameters_of(layer) if f"stored_{name}" in children_of(layer)]
@@ -177,12 +178,14 @@ def upgrade_layer(layer: nn.Module) -> None:
         child, input_child = [children.pop(name, None) for name in _child_names(weight_name)]
         rounded = _pickled_weight(layer, entry, child, input_child, gain)
         stored = replace(record_for(entry, rounded), trainable=child.trainable)
+        # The empty tensor that holds the weight's dtype, and its input's static scales.
         values |= side_tensors(stored, rounded)
         if rounded.quantized is not None:
             if child.upgraded is None:
                 child.upgraded = _Upgraded(stored, stored.held_tensors(rounded.quantized), applier)
             else:  # A tied layer has had the same child.
                 child.upgraded.stored.tie.is_shared = True
+            # Tied layers take the first one's applier too, which gives them the same Parameters.
             first_stored, codes, applier = child.upgraded
             stored = stored.tied_to(first_stored)
             values |= codes
@@ -231,7 +234,7 @@ def _upgraded_tensors(
     if not (has_same_schemes and has_same_input_scales and has_codes_if_quantized):
         return None
     tensors = {stored.input_names[keyword]: as_integers(x) for keyword, x in input_tensors.items()}
-    if scheme is None:
+    if scheme is None:  # The weight is unquantized, so the children had only the input's scales.
         return tensors
     try:
         q = _weight_from_child(entry, given, stored.axis, torch.float32)
@@ -247,7 +250,7 @@ def upgrade_state(layer: nn.Module, state: dict[str, Any], prefix: str) -> str |
         given, input_tensors = [
             _pop_prefixed(state, f"{prefix}{name}.") for name in _child_names(weight_name)
         ]
-        if not given and not input_tensors:
+        if not given and not input_tensors:  # It has no old children, so nothing is to rewrite.
             continue
         given_summary = summary(
             given | {f"input {name}": tensor for name, tensor in input_tensors.items()}

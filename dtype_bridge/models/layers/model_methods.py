@@ -77,12 +77,16 @@ class ParameterCount(ModelMethod):
     name = needs = "num_parameters"
 
     def __call__(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """Returns the number of parameters that the unconverted model has.
+
+        With `only_trainable` the original count is right, as no quantized weight is trained.
+        """
         # The original counts codes and scales, which are taken off below, and no quantized weight.
         original_count = self.call_original(only_trainable, exclude_embeddings)
         if only_trainable:
             return original_count
         stored_sizes: dict[int, int] = {}  # By each Parameter's id.
-        weight_sizes: dict[int, int] = {}  # By each tie's id.
+        weight_sizes: dict[int, int] = {}  # By the id of the Tie, which tied weights share.
         for layer in self.model.modules():
             for stored in stored_weights(layer).values():
                 parameters = [parameters_of(layer).get(name) for name in stored.tensor_names]
@@ -118,6 +122,7 @@ class _State(OrderedDict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles it as a plain OrderedDict, without the model."""
         attributes = {name: value for name, value in vars(self).items() if name != "model"}
+        # The class, its arguments, its attributes, its list items (none) and its dict items.
         return OrderedDict, (), attributes, None, iter(self.items())
 
 
@@ -134,6 +139,7 @@ class WeightLookup(ModelMethod):
         if is_part_of_another:
             return state
         with_lookup = _State(state)
+        # It takes over the attributes, such as torch's `_metadata`, and refers to the model weakly.
         vars(with_lookup).update(vars(state), model=self._reference)
         return with_lookup
 

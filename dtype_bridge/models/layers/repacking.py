@@ -27,6 +27,7 @@ def _integers_in(stored: QuantizedTensor, scheme: Scheme) -> QuantizedTensor | N
     if stored.zero_point is not None:
         zero_points = decode(as_bytes(stored.zero_point), old_format.name)
         zero_points = zero_points.view(*levels.shape[:-1], -1)
+        # A block of -1 is a whole row. Each column takes the zero point of its group.
         group_size = columns if scheme.block == (-1,) else scheme.block[0]
         levels -= zero_points[..., torch.arange(columns, device=levels.device) // group_size]
     if levels.min() < new_format.min or levels.max() > new_format.max:
@@ -52,13 +53,14 @@ def _mxfp4_in_nvfp4(
     Returns None if the blocks do not run along the input axis, or if a value is not finite.
     """
     in_axis = entry.in_axis % stored.ndim
-    amax = stored.dequantize(torch.float32).abs().amax((-2, -1))
+    amax = stored.dequantize(torch.float32).abs().amax((-2, -1))  # Of each matrix in a stack.
     if stored.axis != in_axis or not amax.isfinite().all():
         return None
     if shared is not None:
         low, high = shared
         amax = torch.full_like(amax, max(-low, high))
-    # The smallest code is 0.5, so no scale is then above 2^8 times the global one.
+    # With amax below 2^e, the global scale is 2^(e - 8). The smallest nonzero code is 0.5, so a
+    # block that has one has a scale of at most 2^e. Its relative scale, at most 256, fits E4M3.
     exponent = torch.frexp(amax).exponent - 8
     global_scale = torch.ldexp(torch.ones_like(amax), exponent.clamp(min=_LEAST_NORMAL_EXPONENT))
     unswizzled = with_plain_scales(stored)
@@ -97,8 +99,10 @@ def repacked(
         has_global_scale_per_row = (
             global_scale is not None and global_scale.dim() > entry.batch_dims
         )
+        # The codes fit, but a layer holds only one global scale for each matrix.
         return None if has_global_scale_per_row else stored
 
+    # What is left is another integer type, with the same groups along one axis and no zero point.
     has_same_groups = (stored.scheme.block, stored.scheme.scale) == (scheme.block, scheme.scale)
     are_integers = format_of(stored.scheme.element).kind == format_of(scheme.element).kind == "int"
     if not (has_same_groups and are_integers and len(scheme.block) == 1) or scheme.zero_point:

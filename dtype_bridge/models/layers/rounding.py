@@ -27,7 +27,7 @@ def extremes(values: Tensor, dtype: Target | None = None, what: str = "weights")
         return 0.0, 0.0
     low, high = map(float, torch.aminmax(values.detach()))
     dtype = dtype if isinstance(dtype, torch.dtype) else torch.float32
-    if not max(-low, high) <= torch.finfo(dtype).max:
+    if not max(-low, high) <= torch.finfo(dtype).max:  # Written so that NaN fails too.
         raise ArgumentError(f"Its {what} span {low:g} to {high:g}, which is not finite in {dtype}.")
     return low, high
 
@@ -77,6 +77,7 @@ class SharedRanges:
     def of(self, name: str) -> Range | None:
         """Returns the range of a layer's group, or None if it shares no scale."""
         entry = self._layers[name]
+        # `can_be_static` says that a scheme has a scale for the whole tensor, as FP8 and NVFP4 do.
         has_tensor_scale = isinstance(entry.scheme, Scheme) and can_be_static(entry.scheme)
         if entry.group is None or not has_tensor_scale:
             return None
@@ -114,7 +115,7 @@ def rounded(
     if headroom and "global_scale" in scale_arguments:
         scale_arguments["global_scale"] *= HEADROOM
     held_values = _as_held(values, entry)
-    if hessian is not None and entry.held_groups > 1:
+    if hessian is not None and entry.held_groups > 1:  # A grouped transposed convolution.
         return _gptq_by_group(held_values, entry, hessian)
     if hessian is not None:  # Rotating the inputs rotates both of its axes.
         hessian = rotated(rotated(hessian, entry.rotate), entry.rotate, axis=-2)

@@ -1,4 +1,8 @@
-"""Runs a linear layer or an embedding on DTensors, by running it on each rank's own parts."""
+"""Runs a linear layer or an embedding on DTensors, by running it on each rank's own parts.
+
+A cut is a sharding. `axis_cut_by` gives the axis that a placement shards, or None. `cut_along`
+gives the same kind of placement for another axis, and for None gives Replicate.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -89,6 +93,7 @@ def sharded_lookup(
     """
     whole_indices = indices.full_tensor()
     row_count = table.shape[0]
+    # Sharding the row numbers as the table's rows are sharded shows which rows this rank has.
     row_placements = [
         cut_along(placement, 0 if axis_cut_by(placement) == 0 else None)
         for placement in table.placements
@@ -100,5 +105,6 @@ def sharded_lookup(
     local_index_of_row = local_index_of_row.index_copy(0, own_rows, every_row[: len(own_rows)])
     flat_indices = local_index_of_row.index_select(0, whole_indices.flatten())
     local_indices = flat_indices.view(whole_indices.shape)
+    # For another rank's row, row 0 is looked up and then zeroed.
     y = look_up(local_indices.clamp(min=0)).masked_fill(local_indices[..., None] < 0, 0)
     return _output_dtensor(y, table)

@@ -1,4 +1,10 @@
-"""A converted weight under tensor parallelism: where it may be cut, and how its tensors follow."""
+"""A converted weight under tensor parallelism: where it may be cut, and how its tensors follow.
+
+A cut is a sharding. `axis_cut_by` gives the axis that a placement shards, or None. `cut_along`
+gives the same kind of placement for another axis, and for None gives Replicate. A weight's stored
+tensors are its codes, its scales, and an empty tensor that holds its dtype. A tile is 128 x 4
+swizzled scales.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -46,7 +52,9 @@ def cuts_fall_on(
     unit: int, size: int, axis: int, mesh: "DeviceMesh", placements: Sequence["Placement"]
 ) -> bool:
     """Whether every rank's part of an axis of this size begins at a multiple of `unit`."""
-    part_counts: list[int] = []  # Of each cut of this axis: among ranks, or into runs.
+    # Into how many parts each cut divides this axis. One cut is among the ranks. A fused gate and
+    # up projection is first cut into 2 runs, and each rank gets a slice of both.
+    part_counts: list[int] = []
     for dimension, placement in enumerate(placements):
         if axis_cut_by(placement) == axis:
             part_counts += [mesh.size(dimension), runs_of(placement)]
@@ -55,6 +63,7 @@ def cuts_fall_on(
         return True
     if len(part_counts) == 1:  # Only the last part may be shorter.
         return ceil_div(size, part_counts[0]) % unit == 0
+    # An axis that is cut more than once has to divide evenly.
     return size % (math.prod(part_counts) * unit) == 0
 
 
@@ -118,6 +127,7 @@ def sharding_for(
             if axis == entry.in_axis:
                 tile_size = TILE_COLUMNS * _block_sizes(entry)[axis]
             splits_tiles |= not cuts_fall_on(tile_size, size, axis, mesh, placements)
+    # Sharding a meta tensor gives the shape of this rank's part.
     outline = distributed(torch.empty(entry.shape, device="meta"), mesh, placements)
     return Sharding(mesh, tuple(placements), tuple(outline.to_local().shape), splits_tiles)
 
@@ -138,6 +148,7 @@ def _held_axis(stored: StoredWeight, name: str, ndim: int, axis: int) -> int | N
     The stored tensor is called `name` and has `ndim` axes. None says that it stays whole.
     """
     assert stored.sharding is not None
+    # A weight in a plain dtype, and the dtype tensor, have the weight's own axes.
     if stored.names is None or name == stored.dtype_name:
         return axis
     # Codes and scales are held with the weight's axes in `stored.order`.
@@ -145,6 +156,7 @@ def _held_axis(stored: StoredWeight, name: str, ndim: int, axis: int) -> int | N
         return stored.order.index(axis)
     if ndim < len(stored.order):  # With fewer axes than the weight, it has a scale for each expert.
         return axis if axis < ndim else None
+    # Scales or zero points stay whole if one spans the axis, or if the cut falls inside a tile.
     is_tiled_axis = name.endswith(SWIZZLED) and axis >= stored.entry.batch_dims
     has_one_scale_along = _block_sizes(stored.entry)[axis] == -1
     if has_one_scale_along or (is_tiled_axis and stored.sharding.splits_tiles):
@@ -226,7 +238,7 @@ def _local_swizzled_scales(stored: StoredWeight, sharding: Sharding, all_tiles: 
     ]
     *_, rows, columns = [scale_counts[axis] for axis in stored.order]  # Any experts come first.
     grid = unswizzle_scales(as_bytes(all_tiles), (*all_tiles.shape[:-1], rows, columns))
-    placements = []
+    placements = []  # `all_tiles` has only this rank's experts already, so that axis is not cut.
     for placement in sharding.placements:
         axis = axis_cut_by(placement)
         is_in_matrix = axis is not None and axis >= entry.batch_dims
@@ -252,6 +264,7 @@ def local_weight(
         return stored.quantized(tensors, dtype)
     parts = {name: local(tensors[name]) for name in stored.tensor_names}
     q = stored.quantized(parts, dtype, sharding.local_shape)
+    # If the cut falls inside a tile, each rank holds the scales of whole matrices.
     return (
         q._with(scale=_local_swizzled_scales(stored, sharding, q.scale))
         if sharding.splits_tiles

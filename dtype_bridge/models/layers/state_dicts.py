@@ -1,4 +1,8 @@
-"""Loads a converted layer's part of a state dict: all of it, or none if it is of another plan."""
+"""Loads a converted layer's part of a state dict: all of it, or none if it is of another plan.
+
+`stored` is a converted weight's record. It names the tensors that the layer holds for that weight:
+codes, scales, its input's static scales, and an empty tensor that holds the original dtype.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -55,6 +59,7 @@ def _with_layers_swizzling(
     has_other_layout = given.keys() == set(other.tensor_names)
     if not has_other_layout or given[names.data].shape != own[names.data].shape:
         return given
+    # The weight is read in that layout, and taken apart again in the layer's own.
     scales = stored.held_tensors(other.quantized(given))[names.scale]
     return {name: scales if name == names.scale else given[name] for name in own}
 
@@ -95,9 +100,8 @@ def _checkpoint_tensors(
     """Returns the tensors that a compressed-tensors checkpoint has for this weight, by key."""
     entry = stored.entry
     assert isinstance(entry.scheme, Scheme)
-    q = with_scale_tiles(
-        stored.quantized(layer_tensors), None
-    )  # A checkpoint has its scales unswizzled.
+    # None unswizzles the scales, as a checkpoint has them.
+    q = with_scale_tiles(stored.quantized(layer_tensors), None)
     group = ConfigGroup(entry.scheme, entry.activations)
     is_linear = entry.in_axis == 1  # Or else it is a Conv1D, whose weight is transposed.
     return group.tensors(weight_key, q) if is_linear else conv1d.tensors(group, weight_key, q)
@@ -152,7 +156,7 @@ def _fit_stored_tensors(
     has_codes_or_scales = any(name != stored.dtype_name for name in given)
     if has_codes_or_scales:
         given = _with_layers_swizzling(stored, given, own)
-        if summary(given) != summary(own):
+        if summary(given) != summary(own):  # The names or the shapes differ.
             return (
                 f"{prefix}{weight_name} holds {summary(own)}, but the state dict has "
                 f"{summary(given)}. {OTHER_PLAN}"
@@ -171,6 +175,8 @@ def fit_to_layer(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | 
     Returns why it does not fit, or None if it does.
     """
     for weight_name, stored in stored_weights(layer).items():
+        # A key such as "fc.weight_scale" is a checkpoint's. It is accepted only if the layer holds
+        # that very weight already.
         is_own_checkpoint = _accept_own_checkpoint(layer, stored, state, prefix)
         if not is_own_checkpoint and f"{prefix}{weight_name}_scale" in state:
             return (

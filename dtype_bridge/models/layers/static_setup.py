@@ -1,4 +1,9 @@
-"""Sets up, and takes down, what a calibrated model needs beyond its layers."""
+"""Sets up, and takes down, what a calibrated model needs beyond its layers.
+
+That is a script for each module whose forward makes quantized functional calls, such as `add`. The
+script says which calls those are, and has the module's paths: the sequences of such calls that
+calibration saw.
+"""
 
 from collections import defaultdict
 
@@ -38,8 +43,8 @@ _INPUT_COUNTS = {operator.kind: _count_inputs(operator) for operator in TABLE if
 
 
 def _check_operator(name: str, entry: OperatorPlan, plan: Plan) -> None:
-    """Raises unless calibration has given the operator all that it needs."""
-    module, kind = caller_and_kind(name)
+    """Raises unless the operator has been calibrated, and has a scheme without blocks."""
+    module, kind = caller_and_kind(name)  # "block:add#0" gives "block" and "add".
     ranges = [span for span in entry.input_ranges if span]
     if module not in plan.paths or len(ranges) != _INPUT_COUNTS.get(kind):
         raise ArgumentError("Calibration gave it no ranges to be quantized with.")
@@ -89,6 +94,7 @@ def set_up(survey: Survey, module_scripts: list[Script]) -> None:
     for script in module_scripts:
         module = survey.modules[script.module]
         rows = [scale_rows(entry) for entry, _ in script.operators.values()]
+        # The module's forward runs under the script from now on, with these scales as a buffer.
         scripted(module, script, torch.cat(rows).to(survey.device_of(script.module)))
     for module, (first_name, *_) in survey.aliases.items():
         # nn.TransformerEncoderLayer has a fast path that reads its children's weights without
@@ -98,7 +104,7 @@ def set_up(survey: Survey, module_scripts: list[Script]) -> None:
             parent, nn.TransformerEncoderLayer
         )
         if module_scripts or may_be_bypassed:
-            Step().attach(module)
+            Step().attach(module)  # Its hooks keep this module's calls out of its caller's script.
 
 
 def take_down(survey: Survey) -> None:

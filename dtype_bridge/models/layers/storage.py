@@ -179,7 +179,7 @@ class StoredWeight:
             held = tensors[name]
             if name.endswith(SWIZZLED):
                 leaves.append(held.flatten(-2))
-            elif held.dim():
+            elif held.dim():  # A Parameter. A scale with no axis is a buffer.
                 leaves.append(self._in_weights_order(held))
             else:  # Offloading moves a layer's Parameters, and leaves its buffers where they are.
                 leaves.append(held if held.device == data.device else held.to(data.device))
@@ -202,7 +202,7 @@ class StoredWeight:
         # Detaching gives plain tensors: under a function mode, Dynamo cannot ask a subclass of
         # Parameter for its device.
         leaves = self._leaves({name: tensors[name].detach() for name in self.names if name})
-        links = None  # It carries the original weight's memory format to the operator.
+        links = None  # It tells the operator whether the original weight was channels-last.
         has_image_axes = leaves[0].dim() > 3  # Only then may the original have been channels-last.
         if has_image_axes:
             memory_format = getattr(torch, self.memory_format)
@@ -222,6 +222,7 @@ class StoredWeight:
         """Returns the values of the weight, or of a shard, as the ordinary layer holds them."""
         entry = self.entry
         if entry.rotate is not None:
+            # The rotation is its own inverse. It is applied in float32 or wider.
             rotated = q.dequantize(torch.promote_types(q.dtype, torch.float32))
             return hadamard(rotated, entry.rotate, entry.in_axis).to(q.dtype).contiguous()
         values = q.dequantize()
@@ -246,7 +247,7 @@ class StoredWeight:
                 weight_rows = q.shape[self.order[-2]]
                 bands = ceil_div(weight_rows, TILE_ROWS)
                 bits = bits.unflatten(-1, (bands, bits.shape[-1] // max(bands, 1)))
-            elif bits.dim() == len(self.order):
+            elif bits.dim() == len(self.order):  # Unlike a global scale, it has the weight's axes.
                 bits = bits.permute(self.order)
             held[name] = bits.contiguous()
         return held

@@ -58,24 +58,28 @@ def _as_dtensor(
 
 
 def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
-    """Returns what the ordinary layer would hold now. That is a DTensor if the codes are.
+    """Returns what the unconverted layer would hold now. That is a DTensor if the codes are.
 
-    Its values are decoded at their first use, or at once under a tracer.
+    Its values are decoded at their first use. Under a tracer or an export to ONNX, they are decoded
+    at once.
     """
     tensors = own_tensors(layer)
     if is_exporting_to_onnx():
         return weight_values(stored, tensors)
     if is_traced():  # Under a function mode, torch 2.11 cannot trace a subclass's attributes.
         tensors = {name: tensors[name].detach() for name in stored.tensor_names}
+    # This empty tensor has the weight's dtype, and is moved and sharded with the codes.
     dtype_holder = tensors[stored.dtype_name]
     must_be_gathered = is_cut_by_fsdp(stored, tensors)
     sharding = None if must_be_gathered else stored.sharding
 
-    place = offloading.offload_place_of(layer)  # None unless the layer is offloaded.
-    device = dtype_holder.device if place is None else place.device  # peft puts adapters there.
+    offload_place = offloading.offload_place_of(layer)  # None unless the layer is offloaded.
+    device = (
+        dtype_holder.device if offload_place is None else offload_place.device
+    )  # peft puts adapters there.
     decode: Callable[[], Tensor]
-    if place is not None:
-        decode = functools.partial(_offloaded_values, stored, place)
+    if offload_place is not None:
+        decode = functools.partial(_offloaded_values, stored, offload_place)
     elif must_be_gathered:
         decode = functools.partial(_gathered_values, stored, tensors)
     else:
@@ -84,13 +88,13 @@ def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
     if is_traced():
         values = traced_copy(decode())
     else:
-        outline = torch.empty(
+        meta_weight = torch.empty(
             stored.shape if sharding is None else sharding.local_shape,
             dtype=dtype_holder.dtype,
             device="meta",
             memory_format=getattr(torch, stored.memory_format),
         )
-        values = LazyWeight.of(outline, device, decode, is_the_weight=True)
+        values = LazyWeight.of(meta_weight, device, decode, is_the_weight=True)
     if is_dtensor(dtype_holder):
         return _as_dtensor(values, dtype_holder, sharding, stored.shape)
     return values

@@ -1,4 +1,9 @@
-"""The functional operators: which are quantized, which pass a type through, and their spellings."""
+"""The functional operators: which are quantized, which pass a type through, and their spellings.
+
+An operator's static scales are rows of a table, one for each input: a float32 scale and a zero
+point. An operator's `graph` is our function for it, such as `linear`, which takes quantized
+operands. One that has none runs torch's own function on dequantized values.
+"""
 
 import typing
 from collections.abc import Callable
@@ -146,6 +151,7 @@ def scale_rows(entry: OperatorPlan) -> Tensor:
     rows = torch.zeros(len(entry.input_ranges), 2, dtype=torch.float32, device="cpu")
     for row, span in zip(rows, entry.input_ranges, strict=True):
         fixed = fixed_scales(entry.activations, span)
+        # With a global scale, as in NVFP4, only that one is static.
         scale = fixed["global_scale"] if "global_scale" in fixed else fixed["scale"]
         row[0] = cast(scale, "float32")
         if "zero_point" in fixed:
@@ -163,14 +169,15 @@ def _rounded(x: Tensor, how: InputFormat, row: Tensor) -> Tensor:
     element = format_of(how.scheme.element)
     has_one_scale = not how.scheme.block and not how.scheme.global_scale
     has_one_integer_scale = element.kind == "int" and has_one_scale
+    # `needs_no_autograd` holds only under torch.compile, for a call that takes no gradient.
     if not (has_one_integer_scale and x.dtype != torch.float64 and needs_no_autograd([x])):
         return quantized_input(x, how, _static_scales(how.scheme, row)).dequantize()
     # Integers with one scale are rounded in torch's own operators, which Inductor can fuse.
     scale, zero_point = row.unbind()
-    levels = (x.float() / scale).nan_to_num(0)
+    levels = (x.float() / scale).nan_to_num(0)  # An integer has no NaN.
     # Adding the zero point, clamping and subtracting it again is the same as shifting the limits.
     levels = levels.clamp(element.min - zero_point, element.max - zero_point)
-    largest = torch.finfo(x.dtype).max
+    largest = torch.finfo(x.dtype).max  # Rounding up must not overflow float16, say.
     return (levels.round() * scale).clamp(-largest, largest).to(x.dtype)
 
 
@@ -191,12 +198,12 @@ def _operands_for_onnx(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> l
         fixed = FixedScale(scale, zero_point if scheme.zero_point else None)
         return rounding.rounded(x, scheme, axis, fixed)
 
-    if call.operator.kind == "cat":
+    if call.operator.kind == "cat":  # Its one operand is a list, whose tensors share the first row.
         return [[rounded(x, 0) for x in operands[0]]]
     for place in range(len(entry.input_ranges)):
         operands[place] = rounded(operands[place], place)
     if weight_kind is not None and entry.scheme is not None:
-        w = operands[1]
+        w = operands[1]  # It has no static scale, None, so it is scaled by its own values.
         operands[1] = rounding.rounded(
             w, entry.scheme, weight_kind.axis(entry.scheme, w.dim()), None
         )
@@ -224,6 +231,7 @@ def _quantized_operands(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> 
     operands = list(call.operands)
     scheme = entry.activations
     assert scheme is not None
+    # The rows are held as int32, so that a cast of the model leaves them alone.
     own_rows = rows[: len(entry.input_ranges)].view(torch.float32).unbind()
     dtype = autocast_dtype(operands[0]) if operator.graph else None
     if dtype is not None:
@@ -231,7 +239,7 @@ def _quantized_operands(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> 
     spatial_axes = operands[1].dim() - 2 if operator.weight else 0  # A weight has two more axes.
     how = InputFormat(scheme, input_axis(scheme, spatial_axes), swizzled=False)
 
-    if operator.kind == "cat":
+    if operator.kind == "cat":  # Its one operand is a list, whose tensors share the first row.
         return [[_rounded(x, how, own_rows[0]) for x in operands[0]]]
     for index, row in enumerate(own_rows):
         if operator.graph is None:  # We have no operator of our own for it.

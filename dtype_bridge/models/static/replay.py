@@ -1,4 +1,9 @@
-"""Runs a calibrated module: quantizes its functional calls, and holds it to the paths seen."""
+"""Runs a calibrated module: quantizes its functional calls, and holds it to the paths seen.
+
+A step is a functional call of a kind that is quantized, written "add()". A path is the steps of one
+run of a forward. A module's script has the paths that calibration saw, and the plan for each call.
+A replay follows one run of the forward through that script.
+"""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -25,7 +30,6 @@ from dtype_bridge.models.static.functions import Args, Kwargs, as_call, run_quan
 from dtype_bridge.models.subclasses import Derived, derived, original_class, set_class, shallow_copy
 from dtype_bridge.plumbing.module_names import shown
 
-# A step is an operator's kind followed by "()".
 # The calls of one run of a forward, in order. Each is a step, such as "add()".
 CallSequence = tuple[str, ...]
 SCRIPT = "_dtype_bridge_script"
@@ -45,7 +49,10 @@ class Script:
     operators: dict[str, tuple[OperatorPlan, int]]  # With the first of their rows of scales.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Up to version 0.2, the steps also had the layers, norms and relus that were fused."""
+        """Loads a pickle, and keeps only the steps of its operators' kinds.
+
+        Up to version 0.2, the steps also had the layers, norms and relus that were fused.
+        """
         steps = {f"{kind}()" for _, kind in map(caller_and_kind, state["operators"])}
         vars(self).update(
             module=state["module"],
@@ -124,6 +131,7 @@ class _Replay(TorchFunctionMode):
         self.step(step)
         # The script has an entry only for the calls that the plan quantizes.
         entry, first_row = self.script.operators.get(name, (None, 0))
+        # An input that was constant in calibration, such as a mask, has no useful range.
         if entry is None or entry.has_constant_input:
             return func(*args, **kwargs)
         assert self.scales is not None

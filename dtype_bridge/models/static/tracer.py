@@ -1,4 +1,10 @@
-"""Watches real runs of a model: which module calls what, and with which inputs."""
+"""Watches real runs of a model: which module calls what, and with which inputs.
+
+An operator is a functional call that can be quantized, such as `add`. A step is one such call,
+written "add()", and a path is the steps of one run of a module's forward. A tensor's maker is the
+layer or operator that gave it. 8-bit data is a tensor that a quantized network would hold in 8
+bits, though it is floating in these runs.
+"""
 
 import math
 from collections import defaultdict
@@ -52,9 +58,9 @@ class Trace:
                 continue
             for ours, theirs in zip(self.inputs[name], ranges, strict=True):
                 ours.merge(theirs)
-        for part in ("worthwhile", "followers", "paths"):
-            for name, seen in getattr(other, part).items():
-                getattr(self, part)[name] |= seen
+        for field_name in ("worthwhile", "followers", "paths"):
+            for name, seen in getattr(other, field_name).items():
+                getattr(self, field_name)[name] |= seen
 
 
 class NamedOperator(NamedTuple):
@@ -110,6 +116,7 @@ class OperatorObserver(Observer):
             return None
         frame = self.frames[-1]
         step = f"{traced.operator.kind}()"
+        # The first add in the module "block" is "block:add#0".
         name = operator_name(frame.name, traced.operator.kind, frame.steps.count(step))
         frame.steps.append(step)
         return NamedOperator(name, traced)
@@ -153,7 +160,7 @@ class Tracer(OperatorObserver):
     def after_module(self, call: ModuleCall, output: object) -> object:
         """Notes the module's path, and that a converted layer's input and output are 8-bit."""
         frame = self.leave(call)
-        if frame is None:
+        if frame is None:  # A hook raised before the module was entered.
             return output
         self.trace.paths[call.name].add(tuple(frame.steps))
         # A weight that is called "weight" has its module's name in a plan.
@@ -172,7 +179,7 @@ class Tracer(OperatorObserver):
         if self._running is None:
             return
         inputs = self._running.call.inputs()
-        new_ranges = [ValueRange(self.percentile) for _ in inputs]
+        new_ranges = [ValueRange(self.percentile) for _ in inputs]  # Kept at the first call only.
         ranges = self.trace.inputs.setdefault(self._running.name, new_ranges)
         for value_range, tensors_of_one_scale in zip(ranges, inputs, strict=True):
             for x in tensors_of_one_scale:
