@@ -1,4 +1,8 @@
-"""Sets up the calibration of a checkpoint, which holds one block in memory at a time."""
+"""Sets up the calibration of a checkpoint, which holds one block in memory at a time.
+
+A block is one of the model's repeated modules, such as a decoder layer. The source is the
+checkpoint that is read. The driver is `models.driver.drive`, which runs the calibration.
+"""
 
 import hashlib
 import os
@@ -79,12 +83,12 @@ def _fixed_parameters(source: FolderSource, plan: Plan) -> set[str]:
     Those are stacked or rearranged on loading, tied, or copied as the codes that they are.
     """
     fixed = set()
-    for name, target in source.targets.items():
-        stored = source.sources[name]
-        entry = plan.layers.get(target.label)
-        is_carried_over = entry is None or entry.scheme is None
+    for name, model_tensor in source.targets.items():
+        stored = source.sources[name]  # Which stored tensors make it, and how.
+        layer_plan = plan.layers.get(model_tensor.label)
+        is_carried_over = layer_plan is None or layer_plan.scheme is None
         stays_quantized = is_carried_over and stored.stored_names[0] in source.checkpoint._quantized
-        is_tied = source.is_tied(target)
+        is_tied = source.is_tied(model_tensor)
         if stored.assembly is not Assembly.RENAMED or stays_quantized or is_tied:
             fixed.add(name)
     return fixed
@@ -104,9 +108,10 @@ class FolderCalibration:
         self._source = source
         self._device = _device_to_use(device)
         model = blank_model(checkpoint.config, own_dtype(checkpoint))
-        if source.names is None:
+        if source.names is None:  # The model was just built, so it is the tensors that do not fit.
             raise CheckpointError(f"The tensors of {checkpoint} do not have its config's shapes.")
-        source.check_fills(source.targets.values())  # Stored tensors that are left over do no harm.
+        # It raises if a tensor of the model is not stored. Those that are left over do no harm.
+        source.check_fills(source.targets.values())
         is_small = sum(each.numel() for each in model.parameters()) <= _MAX_FLOAT32_PARAMETERS
         self._model = model.float() if self._device.type == "cpu" and is_small else model
         self._model.config.name_or_path = str(checkpoint._folder)  # Its processor is there.

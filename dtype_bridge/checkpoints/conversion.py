@@ -1,4 +1,9 @@
-"""convert: from one checkpoint to another, a tensor or a block at a time."""
+"""convert: from one checkpoint to another, a tensor or a block at a time.
+
+The source is the checkpoint that is read. A draft is the temporary folder in which the result is
+built. Companions are the files beside the weights, such as the tokenizer's. A part is one model of
+a diffusers pipeline, in a subfolder of its own.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -52,12 +57,14 @@ class _FolderConversion:
         self._options = options
         self._other_parts = other_parts
         self._companions = companions.companions_of(checkpoint, root, other_parts)
+        # It raises if the output folder overlaps the source, or if the source links into it.
         companions.check_apart(checkpoint, self._companions, output.folder)
         is_adapter = checkpoint._shards.files[0].name == adapters.WEIGHTS
         if is_adapter:
             raise CheckpointError(
                 f"{root} is a peft adapter. Convert its base model, or merge it first."
             )
+        # Ranks compare `job`, to be sure that they all convert the same files.
         self.output = output._replace(
             job=repr([file.resolve() for file in checkpoint._shards.files])
         )
@@ -70,7 +77,7 @@ class _FolderConversion:
         schemes = [entry.scheme for entry in self.plan.layers.values()]
         if not any(schemes) and not isinstance(self.plan.scheme, torch.dtype):
             causes = reasons_to_leave(self.plan)
-            if self.source.names is None:
+            if self.source.names is None:  # There is no model whose names could be mapped.
                 causes.append("No library builds the model of its config, so only matrices count.")
             lack = f"{self.source.checkpoint._path} has no Linear weight left to convert."
             raise CheckpointError(" ".join([lack, *causes]))
@@ -95,13 +102,14 @@ class _FolderConversion:
     def _copy_permissions(self, draft: Path) -> None:
         """Makes the files written so far, and their folders, no more readable than the source's."""
         checkpoint = self.source.checkpoint
-        written = draft / self.output.subfolder
-        for file in written.iterdir():
+        model_folder = draft / self.output.subfolder
+        for file in model_folder.iterdir():
             is_weights = holds_weights(file.name)
             originals = checkpoint._shards.files if is_weights else [checkpoint._folder / file.name]
+            # A private folder hides all that is in it, so the source's folders count too.
             for original in filter(Path.exists, [*originals, checkpoint._folder, self._root]):
                 restrict(file, original)
-        restrict(written, checkpoint._folder)
+        restrict(model_folder, checkpoint._folder)
         restrict(draft, self._companions.root)
 
     def _add_files(self, draft: Path) -> None:

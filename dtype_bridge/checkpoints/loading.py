@@ -1,4 +1,9 @@
-"""load: a checkpoint into a model, with its weights kept quantized."""
+"""load: a checkpoint into a model, with its weights kept quantized.
+
+A target is one of the model's tensors. A `FolderSource` pairs the checkpoint with the model: its
+`sources` say which stored tensors make each target, its `survey` lists the model's layers, and its
+`names` translate between names in the model and names on disk.
+"""
 
 import functools
 import typing
@@ -39,7 +44,9 @@ def _loaded_tensor(
 ) -> LoadedTensor:
     """Returns how to read one of the model's tensors, and what its layer does to its input.
 
-    `spellings` are the names that the config may give the target's layer.
+    `spellings` are the names that the config may give the target's layer. Only a quantized weight
+    gets an input scheme, a rotation and a `compute` dtype. Raises if it is stored rotated, and its
+    layer cannot rotate its inputs to match.
     """
     checkpoint = source.checkpoint
     stored = source.sources[target.name]
@@ -50,7 +57,7 @@ def _loaded_tensor(
     if not isinstance(checkpoint.describe(first_name), QuantizedTensor):
         return tensor
     kind = kind_of(target.module)
-    takes_inputs = kind is not None and kind.takes_inputs
+    takes_inputs = kind is not None and kind.takes_inputs  # Whether we can quantize its inputs.
     declared = checkpoint._layer_config(first_name, spellings)
     if declared.rotate and not (takes_inputs and len(target.current.shape) == 2):
         raise CheckpointError(f"{first_name} is rotated, and its layer is no Linear.")
@@ -60,6 +67,7 @@ def _loaded_tensor(
         input_scales = static_input_scale(checkpoint, stored.stored_names, input_scheme)
     assert source.names is not None
     unwrapped_name = source.names.bare(target.name)  # Without what FSDP and peft add to it.
+    # The dtype that the layer multiplies in, if dtype_bridge.json records one.
     compute = high_precision_dtype(checkpoint._note_for("compute", unwrapped_name))
     return tensor._replace(
         activations=input_scheme, input_scales=input_scales, rotate=declared.rotate, compute=compute
@@ -121,7 +129,7 @@ def _drive_load(
     survey = source.survey
     names = source.names
     assert names is not None
-    left_over = source.check_fills(targets, is_whole)
+    left_over = source.check_fills(targets, is_whole)  # The stored names that no target needs.
     # By attention module: {"k_scale": its stored name, "v_scale": its stored name}.
     cache_scale_names = kv_cache.stored_names(checkpoint, survey, names) if activations else {}
     cache_scales = {
@@ -139,6 +147,7 @@ def _drive_load(
     }
     loaded = Loaded(tensors, cache_scales, finish, is_whole, device)
     converts_nothing = Plan(layers={})
+    # Loading is a conversion by an empty plan. The sink reads `loaded` into the model.
     drive(source, converts_nothing, ModelSink(survey, loaded))
     return set(unused)
 
@@ -173,7 +182,7 @@ def load_base(
     adapter_tensors = None
     if source.names.has_adapters:
         adapter_tensors = adapters.read(model, checkpoint._folder)
-    if adapter_tensors is not None:
+    if adapter_tensors is not None:  # They have files of their own, and `finish` loads them.
         targets = [target for target in targets if not source.survey.in_adapter(target.name)]
 
     def finish() -> None:

@@ -1,4 +1,8 @@
-"""What the one planner has to know of a folder, beyond the model of its config."""
+"""What the one planner has to know of a folder, beyond the model of its config.
+
+`source.survey` lists the model's layers, and `source.sources` has each weight's stored tensors.
+A `MatrixStandIn` is a dummy Linear for a stored matrix that the model lacks.
+"""
 
 import re
 from dataclasses import replace
@@ -41,7 +45,7 @@ def _reason_to_leave(source: FolderSource, name: str) -> str:
         is_token_table = weight_shape[0] == vocabulary and is_near_root
         return "named as no linear layer" if is_token_table or _NOT_LINEAR.search(name) else ""
     if _is_head(source, name):
-        is_untied = len(source.survey.tie(name)) == 1
+        is_untied = len(source.survey.tie(name)) == 1  # No other layer holds its weight.
         if is_untied:
             return "an output head"
     is_transformers = hf.is_transformers_model(source.survey.model)
@@ -56,6 +60,7 @@ def _left_by_default(source: FolderSource, embeddings: bool) -> dict[str, Reserv
     In a quantized checkpoint, every quantized layer is converted, even an output head. The
     unquantized ones are left alone, except for embeddings, which go by `embeddings`.
     """
+    # A model in memory leaves these alone too: routers, adapters and the like.
     reserved = source.survey.reservations(embeddings)
     quantized = source.checkpoint._quantized
     for name, entry in source.survey.layers.items():
@@ -65,6 +70,7 @@ def _left_by_default(source: FolderSource, embeddings: bool) -> dict[str, Reserv
         elif reason := _reason_to_leave(source, name):
             reserved[name] = Reservation(reason)
         elif quantized and kind_of(source.survey.layer(name)) is not EMBEDDING:
+            # An override for a module above it is enough to convert it.
             reserved.setdefault(name, Reservation("unquantized in the source", must_be_named=False))
     return reserved
 

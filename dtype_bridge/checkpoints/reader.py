@@ -1,4 +1,8 @@
-"""open: a checkpoint as a lazy mapping."""
+"""open: a checkpoint as a lazy mapping.
+
+Our notes are dtype_bridge.json. A layout is one publisher's way to store a quantized weight as
+several tensors. A rotated weight is stored after a Hadamard transform along its inputs.
+"""
 
 import re
 import warnings
@@ -61,6 +65,7 @@ class Checkpoint(Mapping[str, Value]):
         self._rotated_layers = {f"{name.rsplit('.', 2)[0]}.weight" for name in hadamard_names}
         plain = self._plain_names(hadamard_names)
         names = sorted([*plain, *self._quantized])
+        # Every tensor on the meta device. Building them also checks each weight's shapes.
         self._described = {name: self._get(name, self._placeholder) for name in names}
         self._warn_if_config_disagrees()
         self._warn_of_dequantized()

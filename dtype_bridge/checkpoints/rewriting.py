@@ -1,4 +1,10 @@
-"""What each stored tensor of a checkpoint becomes: it is quantized, cast or copied."""
+"""What each stored tensor of a checkpoint becomes: it is quantized, cast or copied.
+
+A `MappedTensor` ties a stored tensor to the model: its `target` is the model's tensor, whose
+`label` is its layer's name in the plan, and its `source` lists the stored tensors that make it.
+`self._source.names` is None if no library knows the model. In an `ExportedTensor`, `like` is the
+result on the meta device, and `make` computes it. A stack holds a layer's experts in one 3D tensor.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -81,7 +87,7 @@ class Rewriting:
         may_have_conv1d = self._checkpoint.config.get("model_type") in _CONV1D_MODELS
         if self._source.names is None and may_have_conv1d:
             return "only transformers tells a Conv1D from a Linear, and it does not know this model"
-        if mapped is None:
+        if mapped is None:  # The model has no place for it.
             return ""
         if mapped.source.assembly is Assembly.REARRANGED:
             return "transformers rearranges it"
@@ -94,12 +100,13 @@ class Rewriting:
         """
         like = values_like(self._checkpoint, name)
         model_name = name if mapped is None else mapped.target.name
-        path, _, leaf = model_name.rpartition(".")
-        is_bias = leaf == "bias"
-        layer = path if is_bias or mapped is None else mapped.target.label  # Its name in the plan.
+        module_name, _, attribute = model_name.rpartition(".")
+        is_bias = attribute == "bias"
+        layer = module_name if is_bias or mapped is None else mapped.target.label
         if like.dtype not in WIDE_FLOATS or (like.ndim < 2 and not is_bias):
             return None
         entry = self._plan.layers.get(layer)
+        # A norm's bias has no entry in the plan, and so keeps its dtype.
         is_matrix_or_layer_bias = like.ndim > 1 or entry is not None
         is_in_skipped_module = not self._skipped.isdisjoint(lineage(model_name))
         if entry is not None and (entry.scheme is not None or entry.is_skipped):
@@ -133,7 +140,7 @@ class Rewriting:
         entry = self._conversion.layers[layer]
         like: Value = self._meta_weight(layer)
         make: Callable[[], Value] = functools.partial(_quantized, self._conversion, layer)
-        if stack is not None:
+        if stack is not None:  # `name` is one expert's gate, up or down, cut from the stack.
             expert, part = self._expert_and_part[name]
             part_count = len(stack.stored_names[expert])
             like = part_of(like, 0, part, part_count, stack.is_transposed)  # Experts are all alike.
@@ -169,6 +176,7 @@ class Rewriting:
         if mapped and entry and entry.is_quantized:
             tensor = self._quantized_tensor(name, tensor, mapped)
         elif target is not None and target.name in self._conversion.calibrated:
+            # It stays unquantized, but smoothing has changed its values, as it does a norm's.
             dtype = new_dtype or old_dtype
             make = functools.partial(self._smoothed, target.name, dtype)
             tensor = tensor._replace(like=meta_tensor(tensor.like.shape, dtype), make=make)
@@ -216,13 +224,17 @@ class Rewriting:
         return list(self._restacked(tensors))
 
     def caveats(self, tensors: list[ExportedTensor]) -> Iterator[str]:
-        """Yields a warning for each thing that is not written. Pass it the result of `tensors`."""
+        """Yields a warning for each thing that is not written. Pass it the result of `tensors`.
+
+        Those are dropped input scales, functional operators, and the first stack of experts that
+        stays unquantized because we do not know its class.
+        """
         if self._dropped_input_scales:
             example = self._dropped_input_scales[0]
             yield f"Static input scales, such as {example}, are not carried over."
         if any(entry.activations for entry in self._plan.operators.values()):
             yield "The plan's quantized functional operators are not written."
-        if not isinstance(self._plan.scheme, Scheme):
+        if not isinstance(self._plan.scheme, Scheme):  # No stack was meant to be quantized.
             return
         for tensor in tensors:
             is_unknown_stack = (

@@ -1,4 +1,8 @@
-"""save: a model to a folder that its own library and vLLM can load."""
+"""save: a model to a folder that its own library and vLLM can load.
+
+A `ModelSource` reads the model's tensors, and its `survey` lists them. `DiskNames` translates their
+names to those on disk. A draft is the temporary folder in which the checkpoint is built.
+"""
 
 import json
 import warnings
@@ -43,7 +47,7 @@ def _exported(
 ) -> ExportedTensor:
     """Returns what to write for a tensor. `tied` is all that share its values, itself too."""
     held = source.held(tensor)  # How to read it, and what its layer does to its input.
-    memory_name = names.bare(tensor.name)
+    memory_name = names.bare(tensor.name)  # Without what FSDP and peft add to it.
     obstacle = ""
     if held.has_grouped_rows:
         obstacle = GROUPED_ROWS
@@ -79,7 +83,7 @@ def _rearranged(tensors: list[ExportedTensor], names: DiskNames) -> Iterator[Exp
             yield tensor
             continue
         to_rearrange[name] = tensor.unquantized().make()
-        if tensor.group:
+        if tensor.group:  # It is quantized.
             message = f"{name}: written unquantized, as transformers rearranges it."
             warnings.warn(message, stacklevel=4)
     if to_rearrange:
@@ -126,18 +130,19 @@ def _add_tokenizer(model: Any, folder: Path, draft: Path) -> None:
     name_or_path = getattr(getattr(model, "config", None), "name_or_path", None)
     if not name_or_path or (origin := cached_folder(name_or_path)) is None:
         return
-    files = sorted(companions.code_of(origin))
+    files = sorted(companions.code_of(origin))  # The .py files that its configs need.
     if not any(TOKENIZER_FILES.fullmatch(path.name) for path in folder.glob("*")):
         beside = [path for path in sorted(origin.iterdir()) if path.is_file()]
         files += filter(companions.is_for_preprocessing, beside)
         files += (origin / MORE_TEMPLATES).glob("*.jinja")
-    own = [path.relative_to(origin) for path in files]
-    companions.copy(companions.Companions(origin, own, left_out=[]), folder, draft)
+    to_copy = [path.relative_to(origin) for path in files]
+    companions.copy(companions.Companions(origin, to_copy, left_out=[]), folder, draft)
 
 
 def _contents(source: ModelSource, names: DiskNames, folder: Path) -> FolderContents:
+    """Returns all that is written for a model: its tensors, config, adapters and other files."""
     model = source.survey.model
-    adapter_states = adapters.of_model(model) if names.has_adapters else {}
+    is_active_by_adapter = adapters.of_model(model) if names.has_adapters else {}
 
     def add_files(draft: Path) -> None:
         _add_tokenizer(names.model, folder, draft)
@@ -153,7 +158,7 @@ def _contents(source: ModelSource, names: DiskNames, folder: Path) -> FolderCont
         add_files,
         cache_scales={names.on_disk(name): scale for name, scale in source.cache_scales().items()},
         compute={names.bare(name): dtype for name, dtype in source.compute_dtypes().items()},
-        adapters=adapter_states,
+        adapters=is_active_by_adapter,
         caveats=source.unsaved_features(),
     )
 
@@ -181,6 +186,7 @@ def _write_model(source: ModelSource, output: OutputFolder) -> None:
     contents = _contents(source, names, output.folder)
     output = output._replace(across_ranks=source.is_sharded)
     converts_nothing = Plan(layers={})
+    # Saving is a conversion by an empty plan, so the contents do not depend on the plan.
     drive(source, converts_nothing, FolderSink(output, lambda plan, conversion: contents))
 
 
@@ -235,7 +241,7 @@ def save_pretrained(
     the main process writes, unless the model is sharded.
     """
     for name, value in options.items():
-        if value != _AS_WE_SAVE.get(name, value):
+        if value != _AS_WE_SAVE.get(name, value):  # An option that is not listed always passes.
             raise CheckpointError(
                 f"A quantized model is saved as safetensors under the usual names, and not with "
                 f"{name}={value!r}. To upload it, call push_to_hub."

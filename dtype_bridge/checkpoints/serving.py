@@ -25,18 +25,20 @@ def _is_compressed(checkpoint: Checkpoint) -> bool:
 
 
 def _matrices(checkpoint: Checkpoint) -> dict[str, Matrix]:
-    """Returns each matrix by its layer's name."""
+    """Returns each matrix by its layer's name, with its config group if it is stored quantized."""
     matrices = {}
-    conv1d_names = set(conv1d.listed_in(checkpoint._notes))
+    conv1d_names = set(conv1d.listed_in(checkpoint._notes))  # GPT-2's weights, which are [K, N].
     for name in checkpoint:
         like = checkpoint.describe(name)
-        choice = checkpoint._layer_config(name)
+        declared = checkpoint._layer_config(name)
         if like.ndim != 2 or not name.endswith(".weight"):
             continue
         group = None
         if isinstance(like, QuantizedTensor):
-            scheme = choice.scheme or like.scheme
-            group = ConfigGroup(scheme, choice.activations, bool(choice.static), choice.rotate)
+            scheme = declared.scheme or like.scheme
+            group = ConfigGroup(
+                scheme, declared.activations, bool(declared.static), declared.rotate
+            )
         out_features, in_features = reversed(like.shape) if name in conv1d_names else like.shape
         matrices[parent_of(name)] = Matrix(group, out_features, in_features)
     return matrices
@@ -47,11 +49,12 @@ def _wrongly_declared(source: FolderSource) -> Iterator[str]:
     checkpoint = source.checkpoint
     for name in checkpoint:
         like = checkpoint.describe(name)
-        target = source.target_of(name)
+        target = source.target_of(name)  # The model's tensor, or None if it has no such one.
         if name in checkpoint._quantized or target is None:
             continue
-        name_in_vllm = None  # Of a stack, the first expert's down stands for all.
+        name_in_vllm = None  # The name under which vLLM looks the layer up in the config.
         if like.ndim == 3 and is_expert(target.name):
+            # For a stack of experts, the first one's down_proj stands for all.
             name_in_vllm = f"{vllm.experts_beside(parent_of(name))}.0.down_proj.weight"
         elif like.ndim == 2 and name.endswith(".weight"):
             name_in_vllm = None if isinstance(target.module, nn.Embedding) else name
@@ -96,6 +99,7 @@ def misread_by_transformers(source: FolderSource) -> str | None:
     """Returns what transformers' own loader is known to get wrong, if anything."""
     checkpoint = source.checkpoint
     names = source.names
+    # The rules need the model, and are known only for compressed-tensors.
     if names is None or not _is_compressed(checkpoint):
         return None
     expert_stacks = [

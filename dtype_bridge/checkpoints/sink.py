@@ -1,4 +1,9 @@
-"""A folder as the sink of a conversion."""
+"""A folder as the sink of a conversion.
+
+A sink takes the result of a conversion. An `ExportPlan` decides how each tensor is stored, and
+dequantizes those that the layout cannot hold. Our notes are dtype_bridge.json, but the `notes` of
+an `ExportPlan` are warnings for the user.
+"""
 
 import math
 import warnings
@@ -94,7 +99,7 @@ class FolderSink:
         )
         if scales:
             export.add_kv_cache(kv_cache.scheme_for(scales))
-        elif export.quantization_config:
+        elif export.quantization_config:  # The source's scales are copied, and so is its scheme.
             export.add_kv_cache(contents.kv_cache_scheme)
         return export
 
@@ -140,6 +145,8 @@ class FolderSink:
             conv1d.SECTION: export.conv1d_names,
             **adapters.note(contents.adapters),
         }
+        # Only a quantized tensor has a config group. The reader falls back on this dtype for them
+        # if there is none in config.json.
         if quantized := [tensor.like for tensor in contents.tensors if tensor.group]:
             notes["dtype"] = format_of(quantized[0].dtype).name
         # Ranks that share the work must agree on the layers' plans too.

@@ -1,4 +1,8 @@
-"""A folder as the source of a conversion: its tensors, as those of a model."""
+"""A folder as the source of a conversion: its tensors, as those of a model.
+
+A target is one of the model's tensors, and its `TensorSource` says which stored tensors make it. A
+`Survey` lists a model's modules, layers and tensors. A path is a module's dotted name.
+"""
 
 import functools
 from collections.abc import Callable, Collection, Container, Mapping
@@ -63,6 +67,7 @@ class FolderSource:
         names: DiskNames | None,
         sources: Mapping[str, TensorSource],
     ) -> None:
+        """Indexes the targets and their sources. A tied target that has none gets its twin's."""
         self.checkpoint = checkpoint
         self.survey = survey
         self.names = names
@@ -182,7 +187,7 @@ def _stand_ins(
     modules: dict[str, nn.Module] = {}
     for name in stored_names:
         path, _, leaf = name.rpartition(".")
-        for above in lineage(path):
+        for above in lineage(path):  # For "mtp.fc", these are "", "mtp" and "mtp.fc".
             if above not in taken and above not in modules:
                 modules[above] = nn.Module()
         like = values_like(checkpoint, name)
@@ -196,6 +201,7 @@ def _fits(checkpoint: Checkpoint, survey: Survey, sources: Mapping[str, TensorSo
     """Returns whether the stored weights have the shapes that the config gives the model's."""
     for entry in survey.layers.values():
         source = sources.get(entry.tensor_name)
+        # Only a weight that is stored as one tensor is compared, and no missing or joined one.
         if source is None or source.assembly is not Assembly.RENAMED:
             continue
         if tuple(source.assemble(checkpoint.describe).shape) != entry.shape:
@@ -219,6 +225,7 @@ def folder_source(checkpoint: Checkpoint, for_vllm: bool = False) -> FolderSourc
         if _fits(checkpoint, survey, matched):
             names = model_names
             sources = matched
+    # From here on, `names` is set only if the model exists and fits, and so has a `survey`.
     used = {name for source in sources.values() for name in source.stored_names}
     unused = [name for name in checkpoint if name not in used]
     stand_ins = _stand_ins(checkpoint, unused, taken=survey.modules if names else ())

@@ -38,12 +38,12 @@ def _sqnr(exact: Tensor, other: Tensor) -> float:
 def _optional_names(checkpoint: Checkpoint) -> set[str]:
     """Returns what a loader may leave out: input scales, and tensors that the model lacks."""
     source = folder_source(checkpoint)
-    if source.names is None:
+    if source.names is None:  # There is no model to tell which tensors it needs.
         return set()
-    model_names = {
+    needed = {  # The stored names of the tensors that go into the model.
         name for name, each in source.mapped.items() if not source.is_stand_in(each.target)
     }
-    names = [name for name in checkpoint if name not in model_names]
+    names = [name for name in checkpoint if name not in needed]
     # The loader sees a quantized weight as its codes and scales, and may report any name renamed.
     for name in checkpoint._quantized.keys() & names:
         names += filter(None, checkpoint._quantized[name].tensors)
@@ -109,7 +109,11 @@ def _judged(findings: Verification) -> Verification:
 def _compared_with_library(
     checkpoint: Checkpoint, ours: Any, inputs: dict[str, Tensor] | None
 ) -> Verification:
-    """Loads the checkpoint with its library, and compares the weights and outputs with ours."""
+    """Loads the checkpoint with its library, and compares the weights and outputs with ours.
+
+    No values are compared if the library reports a missing or unexpected tensor, and no outputs if
+    there are no `inputs`. Comparing the weights dequantizes `ours` in place.
+    """
     cls = model_class(checkpoint.config)
     dtype_keyword = "torch_dtype" if is_diffusers(checkpoint.config) else "dtype"
     theirs, loading_info = cls.from_pretrained(
@@ -128,7 +132,7 @@ def _compared_with_library(
         return _judged(findings)
     # The first forward pass is also when compressed-tensors dequantizes its weights.
     if inputs is not None:
-        jobs.do_job(theirs, inputs)
+        jobs.do_job(theirs, inputs)  # It generates, or else calls the model.
         sqnr = _sqnr(jobs.output_of(ours, inputs), jobs.output_of(theirs, inputs))
         findings = replace(findings, outputs_sqnr=sqnr)
     return _judged(replace(findings, weights_sqnr=_lowest_weight_sqnr(ours, theirs)))
@@ -185,7 +189,11 @@ def _why_library_cannot_judge(source: FolderSource) -> str | None:
 
 
 def _in_library(source: FolderSource) -> Verification:
-    """Returns what loading it with transformers or diffusers shows."""
+    """Returns what loading it with transformers or diffusers shows.
+
+    It is "unknown" if the library lacks the model, is known to misread the checkpoint, or fails on
+    a layout that we do not write. A quantized diffusers model has only to load in our own loader.
+    """
     checkpoint = source.checkpoint
     library = library_of(checkpoint.config)
     try:

@@ -37,14 +37,17 @@ def _read_swizzled(
     scale: Tensor,
     global_scale: Tensor | None = None,
 ) -> QuantizedTensor:
-    """Reads MXFP8 or NVFP4 whose scales are swizzled."""
+    """Reads MXFP8 or NVFP4 whose scales are swizzled, and puts those back in plain rows.
+
+    `scheme` says which of the two it is, so the config's `declared` is not used.
+    """
     check_codes(data)
     columns = data.shape[-1]
     if scheme.name == "nvfp4":  # A byte holds two columns, the even one in its high nibble.
         columns *= 2
-        data = (as_bytes(data) >> 4) | (as_bytes(data) << 4)
-    grid = len(data), ceil_div(columns, scheme.block[0])
-    unswizzled = unswizzle_scales(as_bytes(scale).reshape(-1), grid).contiguous()
+        data = (as_bytes(data) >> 4) | (as_bytes(data) << 4)  # We hold the even one in the low.
+    scale_shape = len(data), ceil_div(columns, scheme.block[0])
+    unswizzled = unswizzle_scales(as_bytes(scale).reshape(-1), scale_shape).contiguous()
     return QuantizedTensor(data, unswizzled, scheme, global_scale=global_scale)
 
 

@@ -1,4 +1,9 @@
-"""compressed-tensors: the layout that we write, and that llm-compressor and vLLM use."""
+"""compressed-tensors: the layout that we write, and that llm-compressor and vLLM use.
+
+A weight [N, K] has N outputs and K inputs, and a word is an int32 that holds several of its codes.
+`Block` is a JSON object of the config. `setting(block, type, key)` gives one of its values or None,
+and the function `word(block, key)` gives a string in lower case, or "".
+"""
 
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -97,12 +102,13 @@ def _read_words(
 ) -> QuantizedTensor:
     """Reads integers packed into int32 words, offset by half their range.
 
-    `sizes` holds the shape of the weight.
+    `sizes` holds the shape of the weight. An int4 of -8 is stored as 0, and one of 7 as 15. Zero
+    points are either packed in the same way, or stored as one signed integer each.
     """
     shape = tuple(map(int, sizes.reshape(-1).long()))
     bits = _element_bits(shape, words, declared)
     if zero_point is not None and zero_point.dtype == torch.int32 and zero_point.dim() > 1:
-        rows = shape[-2]  # Zero points are packed along the rows.
+        rows = shape[-2]  # They are [N x bits / 32, groups], and become [N, groups].
         packed = _from_words(zero_point.mT, bits, rows)
         zero_point = unpack(packed, bits)[..., :rows].mT
     elif zero_point is not None:  # They are not packed. A code is the low bits of each.
@@ -172,7 +178,11 @@ class ConfigGroup(NamedTuple):
             raise CheckpointError(f"compressed-tensors has no {inputs} activations.")
 
     def tensors(self, name: str, q: QuantizedTensor) -> dict[str, Tensor]:
-        """Returns what is stored for the [N, K] weight of this name."""
+        """Returns what is stored for the [N, K] weight of this name.
+
+        For "fc.weight" in int4, that is "fc.weight_packed", "fc.weight_scale" and
+        "fc.weight_shape". Codes that take a byte each, and are not in words, keep the name itself.
+        """
         element = format_of(q.scheme.element)
         in_words = self.format == "pack-quantized"
         data = as_bytes(q.data).contiguous()
@@ -183,16 +193,16 @@ class ConfigGroup(NamedTuple):
         if in_words:
             stored[f"{name}_packed"] = _to_words(data, element.bits, element.is_signed)
             stored[f"{name}_shape"] = torch.tensor(q.shape, device="cpu")
-        elif element.kind == "int":
+        elif element.kind == "int":  # The layout has only int8, so uint8 moves down by 128.
             signed_codes = data if element.is_signed else _flip_sign_bits(data, 8)
             stored[name] = signed_codes.view(torch.int8)
-        elif element.bits < 8:
+        elif element.bits < 8:  # FP4, with two codes in a byte.
             stored[f"{name}_packed"] = data
-        else:
+        else:  # FP8.
             stored[name] = data.view(q.data.dtype)
         if q.zero_point is not None:
             codes = as_bytes(q.zero_point).reshape(scale.shape)
-            if in_words and q.scheme.block:
+            if in_words and q.scheme.block:  # One zero point for the whole tensor is not packed.
                 stored[f"{name}_zero_point"] = _packed_zero_point(codes, q.scheme)
             else:
                 stored[f"{name}_zero_point"] = _int8_zero_point(codes, q.scheme)
@@ -200,7 +210,10 @@ class ConfigGroup(NamedTuple):
 
 
 def _stored_scale(q: QuantizedTensor) -> Tensor:
-    """Returns the scales as the layout has them: E8M0 as bytes for MX, and otherwise as float32."""
+    """Returns the scales as the layout has them. One for the whole tensor has shape [1].
+
+    E8M0 scales are bytes in MX's blocks of 32, and float32 in any other. The rest keep their dtype.
+    """
     scale = q.scale if q.scheme.block else q.scale.reshape(1)
     is_e8m0 = not format_of(q.scheme.scale).has_zero  # No other format of scales lacks a zero.
     if not is_e8m0:
@@ -263,6 +276,7 @@ def _quantization_args(scheme: Scheme, row_strategy: str = "channel") -> dict[st
     is_2d = len(block) == 2
     is_e8m0 = not scale.has_zero  # Such scales are stored as float32, except in MX's blocks.
     stores_float32_scales = scale.name == "float32" or (is_e8m0 and block != _MX_BLOCK)
+    # The layout's tiles are only for floats, and cannot span a whole axis, which is -1.
     has_unsupported_block = is_2d and (-1 in block or element.kind == "int")
     if element.name not in _ELEMENTS or not stores_float32_scales or has_unsupported_block:
         raise CheckpointError(f"compressed-tensors has no {scheme}.")
@@ -352,8 +366,9 @@ def _scheme_of(arguments: Block, group_format: str) -> Scheme:
         raise ArgumentError(f"{bits}-bit {kind} values by strategy {strategy!r} are not supported.")
     if arguments.get("actorder") in (True, "group", "dynamic"):
         raise ArgumentError("actorder='group', which reorders the columns, is not supported.")
-    if strategy == "tensor_group":
+    if strategy == "tensor_group":  # NVFP4: a scale for each group, and one for the tensor.
         return Scheme(element, group_size, "e4m3", global_scale=True)
+    # MX's E8M0 scales are stored as uint8.
     is_mx = group_format.startswith("mxfp") or str(arguments.get("scale_dtype")).endswith("uint8")
     return Scheme(
         element,
@@ -455,7 +470,12 @@ def _layer_config_of(group: Block, group_format: str) -> LayerConfig:
 
 
 def read_config(block: Block) -> HfQuantization:
-    """Returns the rule of a config: a layer that is not ignored gets the closest group."""
+    """Returns the rule of a config: a layer that is not ignored gets the closest group.
+
+    A match by name is closer than one by regex or prefix, and that than one by class. Of equal
+    matches, the first group wins. Any layer may be rotated, even an ignored one. Raises for a
+    sparse format.
+    """
     sparse = setting(block, Mapping, "sparsity_config") or {}
     if word(sparse, "format") not in ("", "dense"):
         raise ArgumentError(f"The sparse format {sparse['format']!r} is not supported.")

@@ -1,4 +1,8 @@
-"""What Hugging Face quantization configs have in common, whoever publishes them."""
+"""What Hugging Face quantization configs have in common, whoever publishes them.
+
+A block is a JSON object in a config, such as its "quantization_config", and not a block of values.
+A layer has several names, as the checkpoint, transformers and vLLM may each call it differently.
+"""
 
 import enum
 import fnmatch
@@ -147,7 +151,12 @@ def _block_in(holder: Block) -> dict[str, Any] | None:
 
 
 def find_block(config: object) -> Block | None:
-    """Returns the quantization block of a folder, file, dict or transformers object, or None."""
+    """Returns the quantization block of a folder, file, dict or transformers object, or None.
+
+    In a folder, config.json comes before ModelOpt's hf_quant_config.json. In a config, the top
+    level comes before "text_config", and the block gains the keys "expert_dtype" and `NESTED`. A
+    dict that is itself a block is returned as it is.
+    """
     if isinstance(config, str | os.PathLike):
         path = as_path(config)
         if not path.is_dir():

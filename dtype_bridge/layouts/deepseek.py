@@ -42,7 +42,11 @@ def _read(declared: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTens
 
 
 def _read_stack(declared: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTensor:
-    """Reads experts [E, N, K], with a scale for each block, each expert, or each gate and up."""
+    """Reads experts [E, N, K], with a scale for each block, each expert, or each gate and up.
+
+    The number of scales tells which. Whatever is no stack of FP8 with float scales, such as MXFP4,
+    is read as a matrix would be.
+    """
     is_stack = data.dim() == 3 and data.numel() > 0
     if not (is_stack and data.dtype in FP8 and scale.dtype in WIDE_FLOATS):
         return _read(declared, data, scale)
@@ -53,7 +57,7 @@ def _read_stack(declared: Scheme | None, data: Tensor, scale: Tensor) -> Quantiz
     if scale.numel() == experts:
         return QuantizedTensor(data, scale.float().reshape(experts), data.dtype)
     is_by_gate_and_up = scale.numel() == 2 * experts and rows % 2 == 0
-    if is_by_gate_and_up:
+    if is_by_gate_and_up:  # The first half of an expert's rows is its gate, and the rest its up.
         row_scales = scale.reshape(experts, 2, 1).repeat_interleave(rows // 2, dim=1)
         return quantized_from(None, data, row_scales)
     return _read(declared, data, scale)
@@ -76,7 +80,7 @@ def read_config(block: Block) -> HfQuantization:
     if expert_dtype not in ("", "fp8", "fp4"):
         raise ArgumentError(f"fp8 with expert_dtype={block['expert_dtype']!r} is not supported.")
     is_mx = word(block, "quant_method") == "mxfp8"
-    usual_block = (1, 32) if is_mx else ()
+    usual_block = (1, 32) if is_mx else ()  # () is one scale for the whole tensor.
     usual_scale = "e8m0" if is_mx else "float32"
     weight_block = setting(block, list | tuple, "weight_block_size") or usual_block
     scale_fmt = word(block, "scale_fmt") or usual_scale
@@ -87,5 +91,5 @@ def read_config(block: Block) -> HfQuantization:
     dense = LayerConfig(Scheme(element, weight_block, scale), activations, static)
     experts = dense._replace(scheme=PRESETS["mxfp4"]) if expert_dtype == "fp4" else dense
     if algorithm := word(block, "moe_quant_algo"):  # ModelOpt converted the experts afterwards.
-        experts = modelopt.choice_for({"quant_algo": algorithm})
+        experts = modelopt.choice_for({"quant_algo": algorithm})  # Its weight and input schemes.
     return for_linears("fp8", block, dense, experts)

@@ -1,4 +1,8 @@
-"""GPTQ's integers: words [K x bits / 32, N], with a zero point for each group."""
+"""GPTQ's integers: words [K x bits / 32, N], with a zero point for each group.
+
+A weight has N outputs and K inputs, and a word is an int32 that holds several codes. The zero
+points are words [groups, N x bits / 32], and the scales are [groups, N].
+"""
 
 import functools
 import re
@@ -63,9 +67,10 @@ def _zero_points(zeros: Tensor, bits: int, config: HfQuantization) -> Tensor:
     """Returns the true zero points as [N, groups], whichever way the writer offset them."""
     stored = codes_in(zeros, bits)
     zero_points = stored
-    if config.packing is Packing.GPTQ:
+    if config.packing is Packing.GPTQ:  # Each is one too low, and wraps: in 4 bits, 15 means 0.
         zero_points = (stored + 1) & (2**bits - 1)
     elif config.packing is Packing.GPTQ_BY_WORD:
+        # The writer took 0x11111111, for 4 bits, from each word. Adding it undoes the borrows too.
         zero_points = codes_in(zeros + _ONE_IN_EACH_PLACE[bits], bits)
     if config.is_symmetric:
         # Every zero point is then the middle code, such as 8 in 4 bits. Some writers store that
@@ -198,7 +203,11 @@ def _packing_of(method: str, block: Block) -> Packing:
 
 
 def read_config(block: Block) -> HfQuantization:
-    """Returns the rule of a GPTQ, AWQ or AutoRound config. All store each group's zero point."""
+    """Returns the rule of a GPTQ, AWQ or AutoRound config. All store each group's zero point.
+
+    A Linear or an expert gets the first override that matches it, even if it is on the skip list.
+    With none, it is skipped or gets the config's own bits and group size.
+    """
     method = method_of(block)
     packing = _packing_of(method, block)
     usual = for_linears(method, block, _layer_config_of(block))
@@ -206,7 +215,7 @@ def read_config(block: Block) -> HfQuantization:
 
     def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
         choice = usual.choose(names, classes)
-        if choice == NO_TARGET:
+        if choice == NO_TARGET:  # It is neither a Linear nor an expert.
             return choice
         for rule, override in overrides:
             if any(map(rule.match, names)):

@@ -44,10 +44,11 @@ def _read_stack(
 ) -> QuantizedTensor:
     """Reads experts [E, K, N], which are quantized as [E, N, K] and then transposed."""
     check_codes(data, rank=3)
-    if scale.numel() == 1:
+    if scale.numel() == 1:  # One scale covers all the experts, so no axis has to move.
         return QuantizedTensor(data, scale.float().reshape(()), data.dtype)
     if scale.dim() != 3:
         raise CheckpointError(f"Scales of shape {tuple(scale.shape)} fit no stack of experts.")
+    # They are copied as bytes, since not every operator takes the FP4 and FP8 dtypes.
     codes = as_bytes(data).mT.contiguous().view(data.dtype)
     scales = as_bytes(scale).mT.contiguous().view(scale.dtype)
     return quantized_from(declared, codes, scales, global_scale).mT
@@ -66,6 +67,7 @@ def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weigh
     stacks = WeightLayout(suffixes, (*FP8, *FP4), _read_stack, global_scale, leaf="_proj")
     yield from weights_in(headers, nvfp4, stacks)
     if config is not None and config.method == "modelopt":
+        # MXFP4 has no tensor name of its own, and so is taken only on the config's word.
         mxfp4 = WeightLayout(("weight", "weight_scale"), FP4, quantized_from)
         yield from weights_in(headers, mxfp4)
     for weight in weights_in(headers, fp8_blocks):
@@ -101,7 +103,8 @@ def choice_for(block: Block) -> LayerConfig:
     weight_preset, input_preset = _ALGORITHMS[algorithm]
     groups = (setting(block, Mapping, "config_groups") or {}).values()
     inputs_of_groups = (setting(group, object, "input_activations") for group in groups)
-    # Where the config lists groups, they overrule what the algorithm's name says of the inputs.
+    # The inputs stay unquantized if the algorithm is weight-only, or if the config lists groups
+    # and none of them has input_activations.
     if input_preset is None or (groups and not any(inputs_of_groups)):
         return LayerConfig(schemes[weight_preset])
     activations = schemes[input_preset]

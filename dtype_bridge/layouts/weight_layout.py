@@ -1,4 +1,8 @@
-"""What the layouts share: finding a weight's tensors, and its blocks from its scales."""
+"""What the layouts share: finding a weight's tensors, and its blocks from its scales.
+
+A weight [N, K] has N outputs and K inputs. Its codes are its quantized values, before scaling. A
+stem is what its tensors' names start with: "fc." for "fc.weight" and "fc.weight_scale".
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
@@ -112,10 +116,10 @@ def _inferred_block(
     """
     matrix = shape[-2:]
     grid = _scale_grid(shape, scale)
-    if len(grid) == 2:
+    if len(grid) == 2:  # Scales with one axis, and not one for each row, fit no block.
         if declared is not None and _fits(declared.block, matrix, grid):
             return declared.block
-        usual = _USUAL_BLOCKS.get(scale_format)
+        usual = _USUAL_BLOCKS.get(scale_format)  # MX's 32 values, or NVFP4's 16.
         if usual and scale.dim() > 1 and _fits(usual, matrix, grid):
             return usual
         if scale.numel() == 1:
@@ -124,6 +128,7 @@ def _inferred_block(
             return (-1,)
         height = _block_size(matrix[0], count=grid[0])
         width = _block_size(matrix[1], count=grid[1])
+        # Any other block is guessed only if there is no config for it to contradict.
         if declared is None and height is not None and width is not None:
             return USUAL_TILE if _fits(USUAL_TILE, matrix, grid) else (height, width)
     wanted = "no block size" if declared is None else f"not the config's blocks of {declared.block}"
@@ -150,7 +155,8 @@ def quantized_from(
 
     Bytes are taken for FP4 pairs, unless `element` says otherwise.
 
-    `declared` is the config's scheme, if any. Raises if the tensors fit no scheme.
+    `declared` is the config's scheme, if any. `shape` is the weight's, and by default follows from
+    the codes: FP4 pairs [8, 64] give (8, 128). Raises if the tensors fit no scheme.
     """
     check_codes(data)
     usual_element = "e2m1" if data.dtype in FP4 else data.dtype
@@ -158,7 +164,7 @@ def quantized_from(
     shape = shape or (*data.shape[:-1], data.shape[-1] * 8 // element_format.bits)
     scale_format = _SCALES.get(scale.dtype)
     has_global_scale = global_scale is not None
-    needs_global_scale = scale_format == "e4m3"
+    needs_global_scale = scale_format == "e4m3"  # As in NVFP4: E4M3 alone has too little range.
     if scale_format is None or needs_global_scale != has_global_scale:
         lack = " with no global scale" if needs_global_scale else ""
         raise CheckpointError(f"Its scales are {scale.dtype}{lack}, which no known layout has.")

@@ -1,4 +1,8 @@
-"""Which of the files beside a checkpoint's weights belong to the model, and copying them."""
+"""Which of the files beside a checkpoint's weights belong to the model, and copying them.
+
+The source is the checkpoint that is converted. A model's own files, such as its tokenizer's, are
+copied into the draft, which is the temporary folder in which the result is built.
+"""
 
 import filecmp
 import os
@@ -154,11 +158,15 @@ def _is_companion_model(source: Checkpoint, root: Path, path: Path) -> bool:
 
 
 def _is_own(source: Checkpoint, root: Path, path: Path, subfolders: Collection[str]) -> bool:
-    """Returns whether a file belongs to the model. `subfolders` names the folders that do."""
+    """Returns whether a file belongs to the model. `subfolders` names the folders that do.
+
+    Configs, licences and the files of tokenizers and processors do. Weights do if they are a
+    further part of the model, and images if its README, configs or code name them.
+    """
     if not source._path.is_dir():  # A lone file may lie among anything.
         return is_for_preprocessing(path)
     top = path.relative_to(root).parts[0]  # Its top-level subfolder, or else its own name.
-    if _FOLDERS_OF_COPIES.fullmatch(top):
+    if _FOLDERS_OF_COPIES.fullmatch(top):  # Of these, only a tokenizer in original/ is kept.
         return is_for_preprocessing(path) and top == "original"
     if top in _WHOLE_SUBFOLDERS:
         return True
@@ -169,7 +177,8 @@ def _is_own(source: Checkpoint, root: Path, path: Path, subfolders: Collection[s
     if _IMAGES.fullmatch(path.name):
         return _is_mentioned(root, path)
     is_known = _CONFIGS.fullmatch(path.name) or _DOCUMENTS.fullmatch(path.name)
-    # The converted model's own are filtered out earlier. These describe weights that are copied.
+    # Such as quantize_config.json. The caller has dropped the one beside the converted weights, so
+    # this one describes weights that are copied unchanged.
     describes_weights = path.name in _OUTDATED
     return bool(is_known or describes_weights or is_for_preprocessing(path))
 
@@ -186,7 +195,9 @@ def _is_rewritten(source: Checkpoint, path: Path) -> bool:
 def companions_of(source: Checkpoint, root: Path, without: Collection[str] = ()) -> Companions:
     """Sorts the files beside a checkpoint's weights into the model's own and the rest.
 
-    `root` is the source or its pipeline. The subfolders in `without` are passed over.
+    `root` is the source or its pipeline. If it is one file, only the files of a tokenizer or
+    processor beside it count. The subfolders in `without`, and the files that the conversion writes
+    anew, are in neither list. Raises if one of the model's own is a broken link.
     """
     if root.is_dir():
         files = list(visible_files(root))

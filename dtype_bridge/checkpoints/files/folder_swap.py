@@ -1,4 +1,9 @@
-"""Puts a finished draft in its folder, whole, and touches no file that is not the checkpoint's."""
+"""Puts a finished draft in its folder, whole, and touches no file that is not the checkpoint's.
+
+A draft is the new checkpoint while it is written. It lies in a hidden work folder, as "new", beside
+the files that it has replaced, in "old". The journal there lists the renames of a swap, and exists
+only until they are all done.
+"""
 
 import contextlib
 import json
@@ -75,7 +80,7 @@ def _replaced_files(folder: Path, new_files: list[Path]) -> set[Path]:
         ]
         old_tokenizer += (folder / subfolder / MORE_TEMPLATES).glob("*.jinja")
         old_files.update(path.relative_to(folder) for path in old_tokenizer)
-    for adapter in adapters.listed(folder):
+    for adapter in adapters.listed(folder):  # Those that we wrote. One of the user's stays.
         for name in (adapters.CONFIG, adapters.WEIGHTS):
             path = adapters.folder_of(Path(), adapter) / name
             if os.path.lexists(folder / path):
@@ -139,6 +144,7 @@ def _undo_unfinished_swap(folder: Path) -> None:
         for source_name, target_name in reversed(json.loads(journal.read_bytes())):
             source = folder / source_name
             target = folder / target_name
+            # The journal is read from disk, so no path in it is trusted to stay in the folder.
             is_inside = all(end.parent.resolve().is_relative_to(folder) for end in (source, target))
             was_moved = is_inside and os.path.lexists(target) and not os.path.lexists(source)
             if was_moved:

@@ -21,7 +21,10 @@ _WEIGHTS_FILE = re.compile(r"\w*model(\.(?P<variant>\w+))?(-\d+-of-\d+)?\.(safet
 
 
 def _downloaded(name: str, subfolder: str, variant: str | None, **hub_options: Any) -> Path:
-    """Downloads a model's files without the copies of its weights, and returns their folder."""
+    """Downloads a model's files without the copies of its weights, and returns their folder.
+
+    A pipeline's part that is then left with no safetensors gets those of its fp16 variant.
+    """
     hub = require("huggingface_hub", "huggingface_hub")
     download = functools.partial(hub.snapshot_download, name, **hub_options)
     fetched = [f"{subfolder}/{pattern}" for pattern in _FETCHED] if subfolder else _FETCHED

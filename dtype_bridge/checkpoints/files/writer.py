@@ -1,4 +1,8 @@
-"""Writes a checkpoint one tensor at a time, alone or shared out among ranks."""
+"""Writes a checkpoint one tensor at a time, alone or shared out among ranks.
+
+A draft is a temporary folder that takes the destination's place once it is complete. Our notes are
+dtype_bridge.json. `ranks.gather(work)` runs `work` on every rank, and gives each all the results.
+"""
 
 import contextlib
 import json
@@ -119,7 +123,7 @@ def _write_notes(draft: Path, shards: list[_WrittenShard], notes: Mapping[str, o
     exact_scales = {}
     for name, value in global_scales.items():
         scale = torch.tensor(value, dtype=torch.float32, device="cpu")
-        if scale.reciprocal().reciprocal() != scale:
+        if scale.reciprocal().reciprocal() != scale:  # Reading it back would change the last bit.
             exact_scales[name] = value
     write_json(draft / NOTES, {"version": VERSION, "global_scales": exact_scales, **notes})
     by_layer = {name.removesuffix(".weight"): scale for name, scale in global_scales.items()}

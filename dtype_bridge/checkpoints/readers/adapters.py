@@ -1,4 +1,7 @@
-"""peft's adapters, which are kept beside the base model's shards in peft's own files."""
+"""peft's adapters, which are kept beside the base model's shards in peft's own files.
+
+Our notes are dtype_bridge.json, which lists the adapters that we wrote with the base model.
+"""
 
 import copy
 import functools
@@ -127,9 +130,9 @@ def _dequantize_targets(model: nn.Module, config: Any) -> None:
     peft adds such an adapter to the parameter itself, and so would pass over quantized ones.
     """
     targets = tuple(getattr(config, "target_parameters", None) or ())
-    for path, module in model.named_modules():
-        if any(joined(path, weight).endswith(targets) for weight in converted_weights(module)):
-            restore(module)
+    for prefix, module in model.named_modules():
+        if any(joined(prefix, weight).endswith(targets) for weight in converted_weights(module)):
+            restore(module)  # It becomes an ordinary layer, with dequantized weights.
             message = "The weights that an adapter names in target_parameters are held dequantized."
             warnings.warn(message, stacklevel=2)
 
@@ -144,7 +147,7 @@ def attached(model: nn.Module, folder: Path) -> Any:
     peft_model = None
     for name in active + inactive:  # peft makes the first that it loads the active one.
         config = peft.PeftConfig.from_pretrained(folder_of(folder, name))
-        if name in saved_with_base:
+        if name in saved_with_base:  # The stored base weights have any change that it made to them.
             config = _already_initialized(config)
         config.inference_mode = True
         _dequantize_targets(model, config)

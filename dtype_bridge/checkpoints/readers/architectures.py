@@ -132,7 +132,11 @@ def _transformers_model(
 
 
 def _built(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions) -> Any:
-    """Returns the config's model in eval mode, with its parameters on the meta device."""
+    """Returns the config's model in eval mode, with its parameters on the meta device.
+
+    They have `dtype`, but for the modules that the model's class keeps in float32. transformers has
+    two lists of those: a strict one for every dtype, and another only for float16.
+    """
     cls = model_class(config, options.trusted_folder)
     if is_diffusers(config):
         model = _diffusers_model(cls, without_quantization_config(config), options.settings)

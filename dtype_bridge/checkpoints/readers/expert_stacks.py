@@ -56,6 +56,7 @@ def _quantized_stack(experts: Sequence[Sequence[QuantizedTensor]]) -> QuantizedT
     )
     if gate_ends_inside_block:
         experts = [[with_row_scales(q) for q in parts] for parts in experts]
+    # Scales on the meta device have no values to compare.
     has_tensor_scales = _tensor_scale(first) is not None and not first.data.is_meta
     if has_tensor_scales and not all(map(_share_tensor_scale, experts)):
         experts = [[_with_tensor_scale_per_row(q) for q in parts] for parts in experts]
@@ -77,7 +78,7 @@ def stacked(name: str, experts: Sequence[Sequence[Value]], transposed: bool) -> 
         with contextlib.suppress(ArgumentError):  # Codes that cannot be joined are dequantized.
             whole = _quantized_stack(typing.cast(Sequence[Sequence[QuantizedTensor]], experts))
             return whole.mT if transposed else whole
-    if quantized and not quantized[0].data.is_meta:
+    if quantized and not quantized[0].data.is_meta:  # Only real values warn, and no dry run.
         message = f"The experts of {name} do not share one scheme, so they are dequantized."
         warnings.warn(message, stacklevel=2)
     joined = [torch.cat([dequantized(part, torch.float32) for part in parts]) for parts in experts]

@@ -1,4 +1,9 @@
-"""The tensors that a folder gets, as its readers want them, and its quantization_config."""
+"""The tensors that a folder gets, as its readers want them, and its quantization_config.
+
+The readers are transformers, diffusers and vLLM. Only a quantized tensor has a `group`, which holds
+its schemes. Its `like` is itself on the meta device, and its `memory_name` is its name in the
+model. A stack holds a layer's experts in one 3D tensor.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,7 +46,7 @@ class ExportPlan:
         `by_class` lets the largest group target Linears by class and not by name. `is_wrapped` says
         that peft or sentence-transformers will hold the model.
         """
-        writable = Writable(tensors, names)
+        writable = Writable(tensors, names)  # It dequantizes those that the layout cannot hold.
         self.tensors: list[PendingTensor] = []
         self.quantization_config: dict[str, Any] | None = None
         self.obstacle_notes = list(writable.notes())  # Why some tensors are dequantized.
@@ -92,6 +97,7 @@ class ExportPlan:
         Any other tensor is yielded as it is. `is_compressed` says that the folder is in the
         compressed-tensors layout.
         """
+        # Such as ["experts.*.gate_proj", "experts.*.up_proj"], or None if it is not split.
         layers = expert_layers(tensor, self._names)
         memory_name = tensor.memory_name
         # transformers itself splits such a stack as it saves, quantized or not.
@@ -101,8 +107,9 @@ class ExportPlan:
             return
         kind = None if tensor.layer is None else kind_of(tensor.layer)
         transposed = kind is not None and kind.in_axis == 1  # The stack is [E, K, N].
-        parts = len(layers)  # Such as 2, for ["experts.*.gate_proj", "experts.*.up_proj"].
+        parts = len(layers)
         for part, layer in enumerate(layers):
+            # Expert 0 gives the shape and scheme of all.
             like = expert_stacks.part_of(tensor.like, 0, part, parts, transposed)
             for expert in range(tensor.like.shape[0]):
                 make = functools.partial(
@@ -136,7 +143,7 @@ class ExportPlan:
         """Adds the tensor itself, in the layout for its kind of layer."""
         name = tensor.name
         group = tensor.group
-        split = None
+        split = None  # The function that turns a quantized weight into its stored tensors.
         if group is not None and tensor.is_convolution:
             assert isinstance(tensor.like, QuantizedTensor)
             split = convolutions.tensors
@@ -156,11 +163,12 @@ class ExportPlan:
         group = tensor.group
         is_matrix = tensor.like.ndim == 2 and name.rpartition(".")[2] == "weight"
         holds_experts = tensor.like.ndim == 3 and (tensor.is_stack or is_expert(name))
-        if group is None and holds_experts:
+        if group is None and holds_experts:  # The config ignores it, by vLLM's name for it.
             for spelling in name, tensor.memory_name or name:
                 module = parent_of(spelling)
                 self._unquantized_stacks.add(vllm.pattern_for(vllm.experts_beside(module)))
-        # A router is no Linear in transformers, but is one in vLLM.
+        # Every matrix but an unquantized embedding is recorded, whatever its class: a router is no
+        # Linear in transformers, but is one in vLLM.
         if is_matrix and (group or not isinstance(tensor.layer, nn.Embedding)):
             shape = tensor.like.shape
             out_features, in_features = reversed(shape) if tensor.is_conv1d else shape

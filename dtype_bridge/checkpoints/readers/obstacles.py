@@ -1,4 +1,8 @@
-"""Which quantized tensors a folder cannot hold, and so gets unquantized."""
+"""Which quantized tensors a folder cannot hold, and so gets unquantized.
+
+An obstacle is the reason, in the words of a warning. Only a quantized tensor has a `group`, which
+holds its schemes. A stack holds a layer's experts in one 3D tensor.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -131,13 +135,14 @@ class Writable:
             fits = _is_gpt_oss_mxfp4(tensor) and tensor.like.shape[1] % _MXFP4_BLOCK == 0
             return "" if fits else "gpt-oss's layout holds only MXFP4 experts"
         inputs = tensor.activations
+        # compressed-tensors needs the inputs' global scale stored, and our convolutions do not.
         if inputs and inputs.global_scale and not (tensor.input_scale or tensor.is_convolution):
             raise CheckpointError(
                 f"{name}: Calibrate first: compressed-tensors stores "
                 f"a global scale for {inputs} inputs."
             )
         obstacle = tensor.obstacle or _layer_kind_obstacle(tensor, group, self._names)
-        if obstacle or tensor.is_convolution:
+        if obstacle or tensor.is_convolution:  # Our own layout for convolutions takes any scheme.
             return obstacle
         try:
             group.check(_in_features(tensor))

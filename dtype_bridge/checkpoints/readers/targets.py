@@ -1,4 +1,8 @@
-"""Which layers each group of a compressed-tensors config targets, and which it ignores."""
+"""Which layers each group of a compressed-tensors config targets, and which it ignores.
+
+A group is the schemes that some layers share. A dense layer is any that is no expert. A layer may
+have one name on disk and another, its `memory_name`, in the model, and the config lists both.
+"""
 
 import re
 from collections import defaultdict
@@ -101,6 +105,8 @@ def config_for(
     if by_class and dense:
         largest = max(dense, key=lambda group: len(dense[group]))
         dense[largest] = ["Linear"]
+    # Only quantized embeddings are among the matrices. They come after "Linear" has replaced a
+    # group's names, since that class does not cover them.
     for layer in embeddings:
         dense[matrices[layer].group] += _spellings(layer, matrices[layer])
     if embeddings:  # vLLM gives most embeddings no name, and so goes by their class.

@@ -1,4 +1,10 @@
-"""Which tensors of a checkpoint make each tensor of a model."""
+"""Which tensors of a checkpoint make each tensor of a model.
+
+A target is one of the model's tensors, and its source is the stored tensors that make it. A stack
+holds a layer's experts in one 3D tensor, and a part is one matrix of an expert: in a gate_up_proj,
+the gate is part 0 and the up part 1. A converter is transformers' rule for tensors that it joins,
+splits or transposes as it loads them.
+"""
 
 import enum
 import functools
@@ -167,16 +173,18 @@ class _SourceMatcher:
         is_already_stacked = unrenamed_target is not None and hf.stacks_experts(converter)
         as_stored = functools.partial(fetch_as_is, stored_name)
         if renamed_target is None or is_already_stacked:
+            # transformers' rules do not apply, so it is taken as it is, under its own name.
             target = unrenamed_target or self.target_named(self.names.bare(name))
             if target is not None:
                 self._set_source(target, name, TensorSource([stored_name], as_stored))
         elif hf.only_transposes(converter) and len(renamed_target.current.shape) == 3:
+            # We transpose a stack of experts ourselves, which keeps it quantized.
             model_shape = tuple(renamed_target.current.shape)
             in_model_shape = functools.partial(_fetch_in_shape, stored_name, model_shape)
             self._set_source(renamed_target, name, TensorSource([stored_name], in_model_shape))
         elif converter is not None:  # transformers joins, splits or permutes it.
             self.rearrangements[destination.name][stored_name] = destination
-        else:
+        else:  # transformers only renames it.
             self._set_source(renamed_target, name, TensorSource([stored_name], as_stored))
 
     def _set_source(self, target: ModelTensor, name: str, source: TensorSource) -> None:
@@ -214,6 +222,7 @@ class _SourceMatcher:
             self.sources[name] = _stacked_source(self.targets[in_unicode_nfc(name)], expert_names)
         for key, destinations in self.rearrangements.items():
             stored_names = sorted(destinations, key=_numeric_order)
+            # A dry run on the meta device gives the names of the outputs.
             for name in self._rearrange(key, stored_names, self.checkpoint.describe):
                 if target := self.target_named(name):
                     assemble = functools.partial(self._fetch_rearranged, key, stored_names, name)

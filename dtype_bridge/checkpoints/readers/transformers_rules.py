@@ -1,4 +1,8 @@
-"""What transformers misreads in a compressed-tensors checkpoint, and how it is kept from that."""
+"""What transformers misreads in a compressed-tensors checkpoint, and how it is kept from that.
+
+A group is the schemes that some layers share, and only a quantized matrix has one. A stack holds a
+layer's experts in one 3D tensor, which transformers joins from their matrices as it loads.
+"""
 
 import enum
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -33,6 +37,8 @@ def _misread_experts(groups: Collection[ConfigGroup]) -> str | None:
         scheme = group.weights
         if group.format == "int-quantized":
             return f"{scheme} experts with quantized inputs"
+        # It reads 8-bit experts with one scale in all, (), or one for each row, (-1,). It reads
+        # those of fewer bits in any blocks.
         has_known_blocks = scheme.block in ((), (-1,)) or format_of(scheme.element).bits < 8
         if scheme.global_scale or scheme.zero_point or not has_known_blocks:
             return f"{scheme} experts"
@@ -70,7 +76,9 @@ def misread(
 def _initializer_needs_packed_weights(matrices: Mapping[str, Matrix], config: Block) -> bool:
     """Returns whether transformers would look for a `weight` that a packed layer lacks.
 
-    To find out, it runs the initializer on a blank model from which those weights are removed.
+    A packed layer has `weight_packed` instead. With a quantized embedding, the answer is always
+    True. Otherwise the initializer is run on a blank model from which those weights are removed,
+    and the answer is False if no such model can be built.
     """
     if any(matrix.is_embedding for matrix in matrices.values()):
         return True
@@ -133,6 +141,10 @@ def adapt(
 
     It changes `quantization_config` in place, as it is iterated. `misread_part` is what `misread`
     returned. `is_wrapped` says that peft or sentence-transformers will hold the model.
+
+    A model that has to be dequantized as it loads gets "dequantize": true, if the layers that are
+    no experts share one scheme. With several, the config makes transformers raise, or there is only
+    a warning if some uses still work.
     """
     dense = _dense_groups(matrices)
     dequantizing = _Need.NO if misread_part else _need_to_dequantize(matrices, config, is_wrapped)

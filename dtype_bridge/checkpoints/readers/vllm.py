@@ -1,4 +1,9 @@
-"""What vLLM refuses or misreads in a compressed-tensors checkpoint. .ci/vllm tests these rules."""
+"""What vLLM refuses or misreads in a compressed-tensors checkpoint. .ci/vllm tests these rules.
+
+A group is the schemes that some layers share. A scheme's `block` is the shape that shares a scale:
+(128,) is 128 inputs of one row, and (128, 128) a tile of outputs by inputs. A failure is the rest
+of a sentence that starts with "vLLM".
+"""
 
 import re
 from collections import defaultdict
@@ -132,7 +137,7 @@ def _split_of(layer: str, matrix: Matrix, group: ConfigGroup, ranks: int) -> _Sp
     block = group.weights.block
     leaf = layer.rpartition(".")[2]
     if ONE_EXPERT.fullmatch(layer) and is_w4a8_fp8(group):
-        # This kernel's rule holds on one GPU too.
+        # The kernel for int4 experts with FP8 inputs needs a multiple of 256, even on one GPU.
         input_ranks = ranks if leaf in _CUT_BY_INPUTS else 1
         return _Split(matrix.in_features, input_ranks, _W4A8_EXPERTS_STEP)
     has_blocks_along_inputs = bool(block) and block[-1] > 0  # -1 is a whole row.
@@ -145,6 +150,7 @@ def _split_of(layer: str, matrix: Matrix, group: ConfigGroup, ranks: int) -> _Sp
 
 def _cutting_failures(served: Served, tensor_parallel: int) -> Iterator[str]:
     """Yields where a rank's part of a layer would not be whole heads, groups or blocks."""
+    # If the config gives no number of heads, the default passes the test below.
     heads = served.setting("num_attention_heads") or tensor_parallel
     kv_heads = served.setting("num_key_value_heads") or heads
     # Key heads are either shared out or repeated, so one count has to divide the other.

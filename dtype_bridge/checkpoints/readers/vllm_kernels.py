@@ -2,6 +2,10 @@
 
 .ci/vllm runs vLLM's own choice of kernels against these rules. Where a kernel is chosen and then
 fails or quantizes more than it was asked to, the rule comes from reading that kernel's source.
+
+A scheme's `block` is the shape that shares a scale: () is the tensor, (-1,) a row, (128,) a group
+within a row, and (128, 128) a tile. Inputs of None are unquantized, and static ones have a stored
+scale. A dense layer is any that is no expert. Marlin, Humming and FlashInfer are vLLM's kernels.
 """
 
 from typing import NamedTuple
@@ -103,7 +107,7 @@ def _experts_remedy(group: ConfigGroup) -> str | None:
 
 def _not_loaded(use: Use) -> str | None:
     """Returns the failure if vLLM has no method for this pair of schemes."""
-    if is_w4a8_fp8(use.group):
+    if is_w4a8_fp8(use.group):  # It loads only in groups of 128, and if dense, only on Hopper.
         has_kernel = use.is_expert or use.capability in _HOPPER
         remedy = None if has_kernel and use.group.weights.block == _W4A8_GROUP else _PORTABLE_REMEDY
     else:
@@ -157,7 +161,7 @@ def _mx_inputs(use: Use) -> str | None:
     if name != "mxfp4" or use.is_expert:
         return None
     has_blocked_fp8_inputs = inputs and format_of(inputs.element).is_fp8 and inputs.block
-    if has_blocked_fp8_inputs and not use.group.static:
+    if has_blocked_fp8_inputs and not use.group.static:  # Dense MXFP4 runs with these on any GPU.
         return None
     remedy = "Convert this folder to nvfp4, which keeps its values."
     if use.capability in _RTX_BLACKWELL:
