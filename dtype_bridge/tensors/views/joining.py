@@ -83,8 +83,9 @@ def _joined_field(parts: Sequence[QuantizedBase], name: str, dim: int) -> Tensor
     varies_along_dim = dim < tensors[0].dim() and not blocks_span_dim
     if name == "data" or varies_along_dim:
         return torch.cat([as_bytes(tensor) for tensor in tensors], dim).view(tensors[0].dtype)
+    # torch 2.11 cannot compile a message that has the scheme in it.
     message = (
-        f"The parts have unequal values of {name}, and {first.scheme} has one along axis {dim}. "
+        f"The parts have unequal values of {name}, and their scheme has one along axis {dim}. "
         f"Quantize them with the same {name}=, or use stack(), which keeps each one's."
     )
     require_equal(tensors[0], tensors[1:], message)
@@ -130,14 +131,11 @@ def stack(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     if not first.ndim or any(q.shape != first.shape for q in parts):
         given = list(dict.fromkeys(tuple(q.shape) for q in parts))
         raise ArgumentError(f"stack needs tensors of one shape with an axis or more, not {given}.")
-    is_batch_axis = dim <= first.batch_dims
-    # With `own_scale`, the tensor-level scales gain the new axis too, and so may differ.
-    entries = [unsqueezed(shapes.with_plain_scales(q), dim, own_scale=is_batch_axis) for q in parts]
-    result = cat(entries, dim)
-    # Swizzled scales are [*batch, bytes], and the result has one more batch axis than the parts.
-    tiled_batch_rank = shapes.tile_batch_dims_of(first)
-    return (
-        result
-        if tiled_batch_rank is None
-        else shapes.with_scale_tiles(result, tiled_batch_rank + 1)
-    )
+    keeps_own_scales = dim <= first.batch_dims  # The tensor-level scales gain the new axis too.
+    plain_parts = [shapes.with_plain_scales(q) for q in parts]
+    result = cat([unsqueezed(q, dim, own_scale=keeps_own_scales) for q in plain_parts], dim)
+    # How many leading axes of a part count matrices that are swizzled one by one.
+    tile_batch_dims = shapes.tile_batch_dims_of(first)
+    if tile_batch_dims is None:  # The parts are not swizzled.
+        return result
+    return shapes.with_scale_tiles(result, tile_batch_dims + 1)

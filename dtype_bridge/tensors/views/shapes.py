@@ -152,8 +152,8 @@ def cloned(q: Quantized) -> Quantized:
     return copy._with_proxy([q], own_proxy)
 
 
-def copy_in_place_of_view(q: Quantized, tile_batch_dims: int | None) -> Quantized:
-    """Returns a retiled copy that refuses writes, for a view that swizzled scales cannot give."""
+def read_only_copy(q: Quantized, tile_batch_dims: int | None) -> Quantized:
+    """Returns a swizzled copy that refuses writes, for a view that swizzled scales cannot give."""
     return cloned(with_scale_tiles(q, tile_batch_dims))._linked(is_copy=True)
 
 
@@ -232,7 +232,7 @@ def permuted(q: Quantized, order: list[int]) -> Quantized:
         )
     row_axes = [axis for axis in order if axis not in axes_of(q.axis)]
     if q.swizzled and row_axes != sorted(row_axes):
-        return copy_in_place_of_view(permuted(with_plain_scales(q), order), tile_batch_dims_of(q))
+        return read_only_copy(permuted(with_plain_scales(q), order), tile_batch_dims_of(q))
     scale = q.scale
     zero_point = q.zero_point
     if q.scheme.block and not q.swizzled:

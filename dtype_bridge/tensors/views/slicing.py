@@ -178,7 +178,7 @@ def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quan
     tiles = _sliced_tiles(q, dim, start, stop, step) if q.swizzled else None
     if q.swizzled and tiles is None:
         plain_part = sliced(shapes.with_plain_scales(q), dim, start, stop, step)
-        return shapes.copy_in_place_of_view(plain_part, shapes.tile_batch_dims_of(q))
+        return shapes.read_only_copy(plain_part, shapes.tile_batch_dims_of(q))
 
     # Values, codes and scales take the same slice, unless packing or blocks change its units.
     slice_values = slice_codes = slice_grid = _slicer(dim, start, stop, step)
@@ -254,7 +254,7 @@ def _squeezed(q: Quantized, dim: int) -> Quantized:
         new_batch_rank = scale.dim() - 1
         # [E, 1, K] has tiles for each of E matrices, but [E, K] is one matrix and needs new tiles.
         if new_batch_rank > largest_batch_rank:
-            result = shapes.copy_in_place_of_view(result, tiled_batch_rank)
+            result = shapes.read_only_copy(result, tiled_batch_rank)
     return result._with_proxy([q], squeeze)
 
 
@@ -465,15 +465,16 @@ def split(q: Quantized, sizes: int | Sequence[int], dim: int) -> tuple[Quantized
     unswizzled: Quantized | None = None  # Made once, and not for each part that needs it.
     parts = []
     for start, stop in itertools.pairwise(edges):
-        is_part_of_swizzled = q.swizzled and stop - start != size
-        if not is_part_of_swizzled or _sliced_tiles(q, dim, start, stop, step=1) is not None:
+        cuts_tiles = q.swizzled and stop - start != size
+        has_view = not cuts_tiles or _sliced_tiles(q, dim, start, stop, step=1) is not None
+        if has_view:
             parts.append(sliced(q, dim, start, stop))
             continue
-        # The tiles have no view of this part, so it is a copy that refuses writes.
         if unswizzled is None:
             unswizzled = shapes.with_plain_scales(q)
         plain_part = sliced(unswizzled, dim, start, stop)
-        parts.append(shapes.copy_in_place_of_view(plain_part, shapes.tile_batch_dims_of(q)))
+        # The copy is swizzled as `q` is, and refuses writes, which would not reach `q`.
+        parts.append(shapes.read_only_copy(plain_part, shapes.tile_batch_dims_of(q)))
     return tuple(parts)
 
 
