@@ -141,22 +141,24 @@ def _add_tokenizer(model: Any, folder: Path, draft: Path) -> None:
 
 def _contents(source: ModelSource, names: DiskNames, folder: Path) -> FolderContents:
     """Returns all that is written for a model: its tensors, config, adapters and other files."""
-    model = source.survey.model
-    is_active_by_adapter = adapters.of_model(model) if names.has_adapters else {}
+    wrapped_model = source.survey.model  # With any wrappers, such as peft's.
+    base_model = names.model
+    is_active_by_adapter = adapters.of_model(wrapped_model) if names.has_adapters else {}
 
     def add_files(draft: Path) -> None:
-        _add_tokenizer(names.model, folder, draft)
-        if generation := getattr(names.model, "generation_config", None):
+        _add_tokenizer(base_model, folder, draft)
+        if generation := getattr(base_model, "generation_config", None):
             generation.to_json_file(draft / "generation_config.json")
         if names.has_adapters:
-            adapters.write(model, draft, source.readers)
+            adapters.write(wrapped_model, draft, source.readers)
 
     return FolderContents(
         _exported_tensors(source, names),
         names,
-        _config(names.model),
+        _config(base_model),
         add_files,
         cache_scales={names.on_disk(name): scale for name, scale in source.cache_scales().items()},
+        # Our own notes go by the base model's names, and not by those on disk.
         compute={names.bare(name): dtype for name, dtype in source.compute_dtypes().items()},
         adapters=is_active_by_adapter,
         caveats=source.unsaved_features(),

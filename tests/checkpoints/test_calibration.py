@@ -441,11 +441,13 @@ def test_a_sample_of_t5_holds_its_hidden_states_and_no_position_bias(tmp_path):
     config = tf.T5Config(vocab_size=96, d_model=64, d_ff=64, d_kv=8, num_heads=8, num_layers=2)
     tf.T5ForConditionalGeneration(config).save_pretrained(tmp_path / "source")
     held = {2: [], 6: []}
+    of_other_tests = {id(x): x for x in gc.get_objects() if type(x) is torch.Tensor}
     for count, sizes in held.items():
 
         def measure(message, sizes=sizes):
             gc.collect()
-            storages = [x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor]
+            tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor]
+            storages = [x.untyped_storage() for x in tensors if id(x) not in of_other_tests]
             sizes.append(sum({each.data_ptr(): each.nbytes() for each in storages}.values()))
 
         lengths = [*range(256 - count + 1, 257)]

@@ -148,8 +148,11 @@ def _fit_stored_tensors(
     weight_name = stored.entry.weight
     layer_tensors = own_tensors(layer)
     own = {name: layer_tensors[name] for name in stored.tensor_names}
-    keys = [key for key in state if key.startswith(prefix + prefix_of(weight_name))]
+    # The weight's entries, such as "fc.stored_weight_dtype", leave `state` until they fit.
+    start_of_keys = prefix + prefix_of(weight_name)
+    keys = [key for key in state if key.startswith(start_of_keys)]
     given = {key.removeprefix(prefix): state.pop(key) for key in keys}
+    # The input's static scales are set apart. This maps each keyword of `quantize` to a name.
     input_names = _input_names_in(stored, given)
     new_scales = {name: given.pop(name) for name in input_names.values()}
 

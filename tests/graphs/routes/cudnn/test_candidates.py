@@ -226,8 +226,8 @@ def run(name, function, *arguments, out=None, **options):
         ("dense", (2, 4), 8, True),
         ("dense", (2, 3), 8, False),
         ("dense", (2, 160), 320, True),
-        ("dense, any rows", (2, 3), 6, True),
-        ("dense, any rows", (5,), 5, True),
+        pytest.param("dense, any rows", (2, 3), 6, True, marks=pytest.mark.newest_torch),
+        pytest.param("dense, any rows", (5,), 5, True, marks=pytest.mark.newest_torch),
     ],
 )
 def test_rows_are_padded_unless_overridden_and_out_is_written_if_they_are_not(
