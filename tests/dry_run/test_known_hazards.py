@@ -85,7 +85,7 @@ def allocation_of(tensor):
 def live_allocations():
     gc.collect()
     tensors = [t for t in gc.get_objects() if type(t) is torch.Tensor and t.is_cpu and t.numel()]
-    return set(map(allocation_of, tensors))
+    return {allocation_of(t) for t in tensors if torch._C._has_storage(t)}
 
 
 @pytest.mark.slow
