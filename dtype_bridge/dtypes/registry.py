@@ -143,11 +143,13 @@ def _from_name(name: str, source: str) -> Format:
 
     `source` is "" if no library was named. An unknown name raises UnknownTypeError.
     """
+    # NumPy has spellings of its own, such as "<f4", so it reads the name first.
     if source == "numpy" and (dtype := _numpy_dtype_named(name.strip())) is not None:
         return _resolve(dtype, source="")
     # A library that a user added may have strings as its types.
     if source in _registered and (record := _format_in_library(name, source)):
         return record
+    # The built-in libraries' names come next, and then the strings of any library that was added.
     if record := named(name, source) or _format_in_user_libraries(name):
         return record
     # It matches names such as "mxfp8", "nvfp4" and "int8_row".
@@ -188,7 +190,11 @@ def _from_dlpack(triple: tuple[int, ...]) -> Format:
 
 
 def _resolve(thing: object, source: str) -> Format:
-    """Returns the format of anything that stands for a type. `source` is a library, or empty."""
+    """Returns the format of anything that stands for a type. `source` is a library, or empty.
+
+    That is a record, a DataType, a name, a library's type object, an integer code, a DLPack triple
+    or a tensor, tried in this order. Anything else raises UnknownTypeError.
+    """
     if isinstance(thing, Format):
         return thing
     if isinstance(thing, DataType):
@@ -249,7 +255,10 @@ def _bit_fields(record: Format) -> tuple[str, int, int, int]:
 
 
 def _no_equivalent(record: Format, key: str) -> str:
-    """Returns the message for a format that a library lacks, with a way out if there is one."""
+    """Returns the message for a format that a library lacks, with a way out if there is one.
+
+    `key` is the library's key in `LIBRARIES`, whose `names` maps our format names to its own.
+    """
     library = LIBRARIES[key]
     if record.name in library.names:  # We know its name there, so the installed version is old.
         version = getattr(sys.modules.get(library.module or ""), "__version__", "(no version)")
@@ -300,6 +309,9 @@ def library_type(
     """Returns the type in `library` that is exactly `dtype`: any type, a name, or a tensor.
 
     Where there is none, returns `default` if one is given, and raises NoEquivalentError if not.
+
+    With `interpret_uint8_as_fp4x2`, uint8 is read as float4_e2m1fn, two values to a byte. An
+    integer code needs `source`, the library that it comes from.
     """
     # Earlier results are cached by the id of the type object. Strings are not looked up there.
     if not interpret_uint8_as_fp4x2 and not isinstance(dtype, str):
@@ -376,6 +388,7 @@ def register_library(
     with _registering:
         if key in LIBRARIES:
             raise ArgumentError(f"A library named {key!r} is already registered.")
+        # Each library has a lock for building its table, and a cache of `library_type`'s results.
         _locks[key] = ForkSafeLock()
         _answers[key] = {}
         if built_table is not None:

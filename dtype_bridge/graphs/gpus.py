@@ -112,13 +112,17 @@ USUAL_GPUS = GPU_NAMES[:5]  # One of each kind of tensor core.
 
 
 def _from_properties(exported: object) -> Gpu:
-    """Checks cuDNN's description of a GPU, parsed from JSON, and returns that GPU."""
+    """Checks cuDNN's description of a GPU, parsed from JSON, and returns that GPU.
+
+    Raises ArgumentError unless it is a dict in which each numeric property is an integer in range.
+    """
     if not isinstance(exported, dict):
         raise ArgumentError(f"A GPU is one of {GPU_NAMES}, or cuDNN's JSON description of one.")
     # cuDNN 9.29 needs the bus width, which earlier versions do not export. The H100's stands in.
     properties = {"deviceName": "a GPU", "memoryBusWidth": 5120} | exported
-    # cuDNN divides by some of these properties without checking for zero.
-    for key in (*_COLUMNS, *_COMMON_PROPERTIES):  # Every numeric property is required.
+    # cuDNN divides by some properties without checking for zero. Those that differ among the GPUs
+    # of our table (`_COLUMNS`) are required, and so are those that they share.
+    for key in (*_COLUMNS, *_COMMON_PROPERTIES):
         value = properties.get(key)
         least = 0 if key in _MAY_BE_ZERO else 1
         may_be_list = isinstance(_COMMON_PROPERTIES.get(key), list)  # As "maxGridSize" is.

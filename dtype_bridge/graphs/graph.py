@@ -68,6 +68,7 @@ class Graph:
         are_meta = operands[0].device.type == "meta"
         # `_samples` has a meta tensor for each operand, or None for an absent one.
         self._samples = operands if are_meta else self._problem.samples
+        # The route that the caller insists on, if any, and whether upcasting is refused.
         self._policy = Policy(route, bool(strict))
         selection.check_policy(self._policy)
         self._out = None if out is None else spec_of(out).sample()  # A meta tensor like `out`.
@@ -88,7 +89,8 @@ class Graph:
             if name not in names or name in given:
                 raise ArgumentError(f"This graph takes {', '.join(names)}, each once, not {name}.")
             given[name] = value
-        first_operand = given.get(names[0])  # A number for `out_scale` goes to its device.
+        # A number given as `out_scale` becomes a tensor on the first operand's device.
+        first_operand = given.get(names[0])
         given["out_scale"] = as_scale(given.get("out_scale"), first_operand)
         operands = typing.cast(Operands, tuple([given.get(name) for name in names]))
         operator.check_types(operands)
@@ -179,6 +181,7 @@ class Graph:
         out = self._out
 
         def call() -> list[Operand]:
+            # The kernel gets `out` only if it is dense, aligned and apart from the operands.
             y, *other_results = run(self._samples, directly_writable(out, self._samples))
             if out is not None and y is not out:  # The kernel did not write to `out` itself.
                 y = copied_into(out, y)
@@ -237,6 +240,9 @@ class Graph:
 
         Every later call of about this size uses it, in this process and in later ones. Returns
         this graph.
+
+        Each kernel is timed in laps of `repeats` calls on these operands. A call that needs no
+        upcast only tries kernels that need none.
         """
         operator = self._problem.operator
         options = self._problem.options
@@ -261,6 +267,7 @@ class Graph:
 
     def __str__(self) -> str:
         """Shows cuDNN's graph for the GPU at hand, or else those for the usual GPUs."""
+        # GPUs that get the same graph share one listing. One that has no graph is left out.
         names_by_text = defaultdict(list)
         # To `_target`, None is the current GPU.
         gpu_names = [None] if gpus.is_gpu_present() else gpus.USUAL_GPUS

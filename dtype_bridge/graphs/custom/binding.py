@@ -43,13 +43,18 @@ class Binding:
     """
 
     def __init__(self, record: GraphRecord, graph: CudnnGraph) -> None:
-        """Sorts out which inputs a call gives and which we derive. Raises for one named "out"."""
+        """Sorts out which inputs a call gives and which we derive. Raises for one named "out".
+
+        `graph` has every node and tensor, and `record` has what our helpers have added among them.
+        """
         self._graph = graph
         self._operand_specs = record.specs
         self._quantized_outputs = record.quantized_outputs
         # `cudnn_matmul` and `cudnn_conv` add graph inputs such as an operand's codes and scales.
         # This has, by the name of each, what fetches its buffer from a call's operands.
         self._staged_inputs = {port.name: staged for port, staged in record.products.inputs}
+        # The per-tensor scale of each output that has one: a float, a tensor, or a meta tensor that
+        # stands for an argument of each call.
         self._output_scales = {
             name: output.scale
             for name, output in record.quantized_outputs.items()
@@ -129,6 +134,7 @@ class Binding:
             return torch.full((), scale, dtype=torch.float32, device=device)
         if not isinstance(scale, Tensor) or scale.dtype != torch.float32 or scale.numel() != 1:
             raise ArgumentError(f"The scale of {name} is one float32.")
+        # On the CPU, this refuses a scale that is zero, negative or infinite.
         check_static_scale(scale)
         return scale.detach().to(device)
 
@@ -154,8 +160,11 @@ class Binding:
 
         The block scales of a quantized output get an entry of their own.
         """
-        scales_names = set(map(outputs.scales_name, self._quantized_outputs))
-        public_names = [each.name for each in self._graph.outputs if each.name not in scales_names]
+        # The graph writes the block scales of "y" as the output "y.scale", which `out` cannot name.
+        block_scale_names = set(map(outputs.scales_name, self._quantized_outputs))
+        public_names = [
+            each.name for each in self._graph.outputs if each.name not in block_scale_names
+        ]
         if not isinstance(out, Mapping) or not out.keys() <= set(public_names):
             raise ArgumentError(
                 f"out maps some of the outputs {', '.join(public_names)} to their buffers."
@@ -209,9 +218,10 @@ class Binding:
             if output.name in given:
                 buffers[output.uid] = self._checked_output(output, given[output.name], inputs)
             else:
+                # It is None unless attention's inputs came as [tokens, heads, size].
                 tokens = self._token_count(output, inputs)
                 buffers[output.uid] = declared.allocated(output, inputs.device, tokens)
-        # Nothing is written until every buffer has passed.
+        # Once every buffer has passed, those that need initial values get them, as an amax does.
         for output in self._graph.outputs:
             declared.prepare_output(buffers[output.uid], output, self._node_of_output[output])
         return buffers
@@ -232,9 +242,11 @@ class Binding:
             results.pop(outputs.scales_name(name), None)
         for name, y in out.items():
             if isinstance(y, QuantizedTensor) and name in inputs.scales:
+                # NVFP4 keeps its per-tensor scale in `global_scale`, and FP8 in `scale`.
                 tensor_scale = y.scale if y.global_scale is None else y.global_scale
                 tensor_scale.copy_(inputs.scales[name].reshape(()))
-            # cuDNN writes by address, so autograd has to be told.
+            # cuDNN writes by address, so autograd has to be told that the values, or the codes and
+            # scales, have changed.
             written = tensors_of(y) if isinstance(y, QuantizedTensor) else [y]
             torch.autograd.graph.increment_version([each for each in written if each is not None])
         return results | dict(out)

@@ -26,7 +26,11 @@ from dtype_bridge.tensors.storage import check_tensor
 
 
 def _check_operands(record: GraphRecord, a: Operand, b: Operand, names: Sequence[str]) -> None:
-    """Refuses bad names, a name that another operand has, and what cannot be multiplied."""
+    """Refuses bad names, a name that another operand has, and what cannot be multiplied.
+
+    `names` are those of a and b, and `record.specs` has the operands of earlier products by name.
+    One of the two may be such an operand, if its spec is the same.
+    """
     are_names = isinstance(names, tuple | list) and all(isinstance(n, str) and n for n in names)
     if not are_names or len(names) != 2 or names[0] == names[1]:
         raise ArgumentError(f"names are two different strings, not {names!r}.")
@@ -40,6 +44,7 @@ def _check_operands(record: GraphRecord, a: Operand, b: Operand, names: Sequence
             check_tensor(x, name)
         if name in record.specs and record.specs[name] != spec_of(x):
             raise ArgumentError(f"The graph has another operand named {name}. Pass names=.")
+    # This checks their dtypes.
     check_factors([a, b])
     if 0 in (*a.shape, *b.shape):
         raise ArgumentError("An axis is empty, and cuDNN takes no empty tensor.")
@@ -69,12 +74,14 @@ def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a"
     The operands may be meta tensors. `names` are theirs when the graph runs, and an operand that
     two products share has the same name in both.
     """
+    # The record has what we have added to this graph. A graph that was compiled is refused.
     record = open_record_of(graph)
     specs, staged_a, staged_b = _staged(record, a, b, names)
     # These are the operands as cuDNN takes them, and the product's (batch, M, N).
     left, right, product_shape = sides(MATMUL, staged_a, staged_b, names)
     gpu = record.target.nvidia_gpu
-    # This lists the ways in which the GPU can multiply the two schemes, the best first.
+    # The best way in which this GPU can multiply the two schemes. Its `upcast` ranks where the
+    # operands are dequantized: nowhere, in registers or in memory.
     multiplication = next(multiplications(left, [right], gpu))
     # One description holds all our products, and its `name` is the method of the latest one.
     description = record.products
@@ -89,6 +96,7 @@ def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a"
         description.reason = multiplication.reason
     description.name = method_name
     description.cublas_only = multiplication.cublas_only
+    # This adds the product's inputs and nodes to the description.
     result_name = Products(description, product_shape).multiply(multiplication.method, left, right)
     # This adds the description's new nodes to the graph, and their tensors to `record.values`.
     library.add_to(graph, description, record.values, numbered=False)
@@ -130,5 +138,6 @@ def cudnn_conv(
     record.specs = specs
     # The convolution, and then the multiplications by its operands' scales.
     result_name = add_scaled_sums(description, call.options, staged_x, staged_w, output, names, gpu)
+    # This copies the new nodes into the graph, where cuDNN picks their tensors' uids.
     library.add_to(graph, description, record.values, numbered=False)
     return record.values[result_name]

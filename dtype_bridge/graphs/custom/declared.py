@@ -70,6 +70,7 @@ def _fits(tensor: GraphTensor, spec: TensorSpec, data: Tensor) -> bool:
 
     A ragged tensor may also come as [tokens, heads, size].
     """
+    # Booleans are packed eight to a byte, so any contiguous uint8 with enough bits will do.
     if tensor.has_packed_bits:
         has_every_bit = 8 * data.numel() >= math.prod(tensor.shape)
         return data.dtype == torch.uint8 and data.is_contiguous() and has_every_bit
@@ -77,7 +78,7 @@ def _fits(tensor: GraphTensor, spec: TensorSpec, data: Tensor) -> bool:
         return False
     given_layout = _layout(spec.shape, spec.strides)
     is_as_declared = given_layout == _layout(tensor.shape, tensor.strides)
-    if tensor.reordering:  # Tiles are bytes in a fixed order, so they may come in any shape.
+    if tensor.reordering:  # Swizzled scales are bytes in a fixed order, so any shape will do.
         return (is_as_declared or data.is_contiguous()) and data.numel() == math.prod(tensor.shape)
     as_tokens = _as_tokens(tensor, spec.shape[0]) if spec.shape else None
     return is_as_declared or (as_tokens is not None and given_layout == _layout(*as_tokens))
@@ -88,10 +89,13 @@ def checked(tensor: GraphTensor, given: Operand) -> Tensor:
 
     It has to be aligned too, unless it is passed by value. cuDNN takes only its address, and checks
     none of this. For a QuantizedTensor, the buffer is its codes.
+
+    `tensor` is the graph's declaration, and `given` is what a call passes for it.
     """
     data = data_of(given).detach()
     # FP4 pairs lie along the declared axis. At another rank, `describe` finds that axis itself.
     axis = packed_axis(tensor) if data.dim() == len(tensor.shape) else None
+    # The given type, shape and strides as cuDNN counts them, in values and not in bytes.
     spec = describe(given, packed_axis=axis)
     if not _fits(tensor, spec, data):
         hint = " Its booleans come as uint8, eight to a byte." if tensor.has_packed_bits else ""
@@ -142,9 +146,11 @@ def prepare_output(buffer: Tensor, tensor: GraphTensor, maker: GraphNode) -> Non
     is_reduction = maker.kind == "REDUCTION"
     mode = maker.attributes.get("mode", "")
     if is_reduction and mode in _REDUCTION_IDENTITIES:
-        start = _REDUCTION_IDENTITIES[mode]
+        identity = _REDUCTION_IDENTITIES[mode]
         if tensor.format.kind != "float":  # It has no infinity.
-            start = min(max(start, tensor.format.min), tensor.format.max)
-        buffer.fill_(start)
+            identity = min(max(identity, tensor.format.min), tensor.format.max)
+        buffer.fill_(identity)
+    # These start at zero: other reductions, an output that cuDNN names "Amax_O" or the like, and
+    # swizzled scales, which are the tensors that have a `reordering`.
     elif is_reduction or maker.port_of(tensor).lower().startswith("amax") or tensor.reordering:
         as_bytes(buffer).zero_()

@@ -1,7 +1,8 @@
 """The first-use check of a user's graph: a kernel's outputs against the reference's.
 
 The reference is our float64 evaluation of the same graph on the same inputs. A port is cuDNN's name
-for one of a node's inputs or outputs, such as "Y".
+for one of a node's inputs or outputs, such as "Y". `buffers` has the kernel's outputs by their
+uids, which are cuDNN's numbers for tensors. A virtual tensor passes between nodes, with no buffer.
 """
 
 import math
@@ -19,13 +20,19 @@ _USUAL_ERROR = 0.02  # Of 16-bit values on the way, and of TF32.
 _FP8_ATTENTION_ERROR = 0.15  # It rounds its probabilities and their gradients to FP8.
 _BOOLEAN_ERROR = 0.15  # A value next to a threshold may fall on either side.
 _GAIN_ERROR = 0.05
-_INTEGER_ERROR_IN_STEPS = 16  # Over the format's largest value, since few results fill its range.
+# An integer's relative error is taken as this over the format's largest value: 16 / 127 for int8.
+# It is more than half a step, since few results fill the format's range.
+_INTEGER_ERROR_IN_STEPS = 16
 # Kernels differ in what they write to these ports.
 _UNSPECIFIED_PORTS = "Amax_S", "amax_dP", "score_max", "score_sum_exp"
 
 
 def _allowed_error(graph: CudnnGraph, output: GraphTensor) -> float:
-    """Returns the largest relative error of an output that rounding explains."""
+    """Returns the largest relative error of an output that rounding explains.
+
+    That is the error of the computation plus that of rounding to the output's format. A boolean has
+    one fixed bound.
+    """
     output_format = output.format
     if output_format.kind == "bool":
         return _BOOLEAN_ERROR
@@ -55,6 +62,7 @@ def _dequantized_comparison(
     """
     codes = node.outputs["Y"]
     scales = node.outputs["scale"]
+    # The block's size along each axis, such as [1, 1, 32]. `descaled` gives codes times scales.
     block = [1] * len(codes.shape)
     block[node.attributes.get("axis", -1)] = node.attributes["block_size"]
     expected = descaled(reference.value_of(codes), reference.value_of(scales), block)
@@ -114,6 +122,7 @@ def fault_in(reference: Evaluation, buffers: Mapping[int, Tensor]) -> str | None
         # the least-squares factor in actual = gain * expected, which should be 1.
         gain = float(actual @ expected / expected.square().sum())
         gain_standard_error = error / math.sqrt(len(expected))  # If the error is only noise.
+        # Three standard errors are allowed on top, so that a small, noisy output does not fail.
         if abs(gain - 1) > _GAIN_ERROR + 3 * gain_standard_error:
             return f"{output.name} is {gain:.2f} times the right one"
     return None

@@ -23,17 +23,18 @@ def _check_tiles(node: GraphNode) -> None:
     """Refuses a dequantize node whose swizzled scales are not declared with their padding."""
     codes = node.inputs["input"]
     scales = node.inputs["descale"]
+    # The block's size along each axis, such as [1, 1, 32].
     block = block_sizes(node.attributes["block_size"], codes.shape, scales.shape)
     # One scale for each block, and then the last two axes are rounded up to whole tiles.
-    needed = [ceil_div(length, size) for length, size in zip(codes.shape, block, strict=True)]
+    full_shape = [ceil_div(length, size) for length, size in zip(codes.shape, block, strict=True)]
     for axis in (-2, -1):
         # A tile is 128 rows by 4 columns, and its columns run along the axis with unit stride.
         tile = 4 if scales.strides[axis] == 1 else 128
-        needed[axis] = ceil_div(needed[axis], tile) * tile
-    if list(scales.shape[-2:]) != needed[-2:]:
+        full_shape[axis] = ceil_div(full_shape[axis], tile) * tile
+    if list(scales.shape[-2:]) != full_shape[-2:]:
         raise ArgumentError(
             f"The swizzled scales {scales.name} have dims {list(scales.shape)}, but whole tiles "
-            f"for {list(codes.shape)} values are {needed}. cudnn_matmul declares them for you."
+            f"for {list(codes.shape)} values are {full_shape}. cudnn_matmul declares them for you."
         )
 
 
@@ -67,9 +68,12 @@ def check_tensors(graph: CudnnGraph) -> None:
 
 
 def too_many_branches(pygraph: Any) -> str | None:
-    """Returns why cuDNN would run out of memory in reading the graph, or None if it would not."""
-    # A depth counts the nodes on the longest path from an input. Branches have the same depth.
-    depth_of_tensor: dict[int, int] = {}
+    """Returns why cuDNN would run out of memory in reading the graph, or None if it would not.
+
+    Its branches are counted as the most nodes that lie at one depth. A node's depth is the number
+    of nodes on the longest path from an input to it.
+    """
+    depth_of_tensor: dict[int, int] = {}  # By uid. The graph's inputs are absent, and count as 0.
     nodes_by_depth: Counter[int] = Counter()
     for node in pygraph.nodes:
         depths = [depth_of_tensor.get(tensor.uid, 0) for tensor in node.inputs.values()]
@@ -115,7 +119,10 @@ def _traits_of(attention: GraphNode, takes_fp8: bool) -> AttentionTraits:
 
 
 def features_of(graph: CudnnGraph) -> frozenset[Feature]:
-    """Returns the graph's features for which some of cuDNN's plans are known to be wrong."""
+    """Returns the graph's features for which some of cuDNN's plans are known to be wrong.
+
+    A feature is a trait such as FP8 attention. Only attention (SDPA) and experts have any.
+    """
     features: set[Feature] = set()
     for node in graph.nodes:
         takes_fp8 = any(tensor.format.is_fp8 for tensor in node.inputs.values())

@@ -97,6 +97,8 @@ def _quantized_spec(graph: Any, y: Any, name: str, scheme: Scheme) -> QuantizedS
     """Returns the spec of the QuantizedTensor that `y` will become. It adds no node to the graph.
 
     Raises if cuDNN lacks the scheme's types, or if `y` has unknown dims or an incomplete block.
+
+    `y` is cuDNN's tensor, and `name` is for the messages.
     """
     shape = infer_dims(graph, y)
     for data_type in scheme.element, scheme.scale:
@@ -105,10 +107,11 @@ def _quantized_spec(graph: Any, y: Any, name: str, scheme: Scheme) -> QuantizedS
         raise ArgumentError(f"cuDNN cannot infer the dims of {name}. Call set_dim first.")
     axis = _block_axis(graph, shape)
     codes_per_byte = 8 // format_of(scheme.element).bits
-    multiple = scheme.block[0] if scheme.block else codes_per_byte
-    if shape[axis] % multiple:
+    # The quantized axis has to hold whole blocks, or with no blocks, whole bytes of codes.
+    run_length = scheme.block[0] if scheme.block else codes_per_byte
+    if shape[axis] % run_length:
         raise ArgumentError(
-            f"{scheme} takes whole runs of {multiple}, and axis {axis} of {shape} has none."
+            f"{scheme} takes whole runs of {run_length}, and axis {axis} of {shape} has none."
         )
     # cuDNN writes swizzled scales at rank 3, and plain ones at any other.
     swizzled = bool(scheme.block) and len(shape) == 3
@@ -171,7 +174,8 @@ def cudnn_output(
     spec = _quantized_spec(graph, y, name, scheme)
 
     if tensor_scale is not None:
-        # One number: all its dims and strides are 1.
+        # y is multiplied by a new input, 1 / scale, which each call supplies. That is one number,
+        # so its dims and its strides are all 1.
         ones = [1] * len(spec.shape)
         inverse = graph.tensor(ones, ones, library_type("float32"), name=inverse_scale_name(name))
         y = graph.mul(y, inverse)
@@ -179,7 +183,9 @@ def cudnn_output(
         _add_block_quantization(graph, y, name, spec)
     else:
         assert isinstance(spec.axis, int)
+        # cuDNN rounds y to the element type as it writes it.
         _declare_dense_output(y, name, scheme.element, list(spec.shape), spec.axis)
+    # A call reads this to wrap the written buffers as a QuantizedTensor.
     record.quantized_outputs[name] = QuantizedOutput(spec, tensor_scale)
 
 

@@ -2,6 +2,8 @@
 
 The frontend is cuDNN's Python package. It hands most graphs to the backend, cuDNN's C library,
 which can compile for a GPU that is only described. The frontend's own engines need the real GPU.
+A plan is one compiled kernel. `record` holds what we know of the graph: its `target` GPU, the
+`products` that our helpers have added, and the results of reading and planning it.
 """
 
 import functools
@@ -32,6 +34,7 @@ def read_once(pygraph: Any, record: GraphRecord) -> CudnnGraph:
     if record.graph is not None:
         return record.graph
     try:
+        # An error by which cuDNN only declines the graph ends this block, and is put in the list.
         with plans.unless_refused() as cudnn_errors:
             pygraph.validate()
             if reason := hazards.too_many_branches(pygraph):
@@ -65,6 +68,7 @@ def kernels(pygraph: Any, record: GraphRecord) -> Iterator[GraphKernel]:
     """Yields the graph's kernels, the best first. Each is compiled when it is asked for."""
     graph = read_once(pygraph, record)
     target = record.target
+    # The formats that are multiplied with no block scales, such as {"bfloat16"}.
     multiplied_types = hazards.multiplied_types(graph)
     graph_json = json.dumps(compat.description_of(pygraph))
     request = plans.PlanRequest(
@@ -76,6 +80,7 @@ def kernels(pygraph: Any, record: GraphRecord) -> Iterator[GraphKernel]:
         full_float32="float32" in multiplied_types,
         features=hazards.features_of(graph),
     )
+    # Whether those products dequantize their operands before multiplying, and why.
     upcast = record.products.upcast
     reason = record.products.reason
     multiplies_fp8 = not multiplied_types.isdisjoint(_FP8)
@@ -119,6 +124,7 @@ def without_kernel(pygraph: Any, record: GraphRecord) -> Support:
     The status is "unknown" if the GPU is absent and an engine that needs it may take the graph.
     Otherwise it is "unsupported". Either way the second field, the engine, is None.
     """
+    # In both of these cases, the last field names the route that may take the graph.
     if not record.target.is_real_gpu:
         if not compat.is_for_backend(pygraph):
             reason = "Only the frontend's own engines may take it, which need the real GPU."

@@ -79,6 +79,8 @@ class _CompiledGraph:
         """Returns the first plan that agrees with the reference, and notes that on the disk.
 
         Warns if a better one has failed, and raises if none agrees.
+
+        It runs at most `_MOST_KERNELS` plans on `inputs`, best first, on the device `target`.
         """
         faults: list[str] = []
         kernels = planning.kernels(self._pygraph, self._record)
@@ -90,6 +92,7 @@ class _CompiledGraph:
             fault = first_use.fault_in(reference, outputs)
             if fault is None:
                 if faults:
+                    # The stack level points past `_plan_on` and `__call__`, at the user's line.
                     warnings.warn(
                         f"{faults[0]} {plan.name} runs in its place.", RuntimeWarning, stacklevel=4
                     )
@@ -144,6 +147,7 @@ class _CompiledGraph:
         if inputs.device.type == "meta":  # There are no values to check a plan with.
             plan = self._best_plan()
         elif plan is None:
+            # The second argument names the torch setting that says whether TF32 is allowed.
             target = gpus.target_for_device(inputs.device, MATMUL.tf32_switch)
             if target.gpu is None and inputs.device.type == "cpu":
                 reference = Evaluation(self._graph, inputs.buffers, inputs.device)
@@ -164,6 +168,7 @@ def check(graph: Any, gpu: object = None) -> Support:
     """
     if isinstance(graph, Graph):
         return graph.check(gpu)
+    # This refuses a `gpu` other than the one that the graph was made for.
     record = record_of(graph, gpu)
     kernel = planning.best_kernel(graph, record)
     if kernel is None:
@@ -174,7 +179,7 @@ def check(graph: Any, gpu: object = None) -> Support:
     # `upcast` is nonzero if quantized operands become high-precision ones before the product.
     status = "emulated" if kernel.upcast else "native"
     reason = kernel.reason or "cuDNN compiled a kernel for it."
-    # After the reason come the route, the number of launches and the temporary bytes.
+    # "cudnn" is the back end. `cost` has the number of launches and the temporary bytes.
     return Support(status, kernel.plan.engine, reason, "cudnn", *cost)
 
 
@@ -184,6 +189,8 @@ def compile(graph: Any, gpu: object = None) -> Callable[..., Any]:
     A `Graph` is compiled for `gpu`, or else for the GPU at hand if there is one, and is called as
     before. A graph from `pygraph` gives a function that takes and gives tensors by name. On CPU
     tensors that computes the graph's reference, whether or not cuDNN has a kernel for it.
+
+    Raises UnsupportedGraphError if such a graph is for a GPU that is present, and has no kernel.
     """
     if isinstance(graph, Graph):
         if gpu is not None or gpus.is_gpu_present():

@@ -32,7 +32,11 @@ class Arithmetic(NamedTuple):
 
 
 def _by_experts(x: Tensor, w: Operand, offsets: Tensor) -> Tensor:
-    """Returns each row's product with its expert's weight, or zeros if it has no expert."""
+    """Returns each row's product with its expert's weight, or zeros if it has no expert.
+
+    x is [rows, in], w is [experts, out, in], and the result is [rows, out]. `offsets[e]` is where
+    the rows of expert e end.
+    """
     if isinstance(w, QuantizedTensor):
         blocks_span_experts = bool(w.scheme.block) and w.axis == 0
         takes_gradient = w._proxy is not None  # `_proxy` receives the gradient of its values.

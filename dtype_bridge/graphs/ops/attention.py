@@ -117,7 +117,11 @@ def _padded_to(tensor: Tensor, length: int) -> Tensor:
 
 
 def _lengthened(x: Operand, length: int) -> Operand:
-    """Returns a dense operand, with zeros added at the end of its sequence."""
+    """Returns a dense operand, with zeros added at the end of its sequence.
+
+    The sequence, axis 2, becomes `length` long. A quantized operand's block scales are padded too,
+    and come back unswizzled.
+    """
     if not isinstance(x, QuantizedTensor):
         return _padded_to(x, length)
     batch, heads, _, head_size = x.shape
@@ -127,6 +131,7 @@ def _lengthened(x: Operand, length: int) -> Operand:
     if x.scheme.block:  # Block scales grow with the sequence.
         scale_shape = layout_of(shape, x.scheme, x.axis).grid  # The number of blocks on each axis.
         scale = _padded_to(scale, scale_shape[_SEQUENCE_AXIS])
+    # `_with` copies x with these fields replaced. `data` has its codes.
     return x._with(data=_padded_to(x.data, length), scale=scale, shape=shape)
 
 
@@ -168,6 +173,7 @@ def _with_cache_trimmed(operands: AttentionOperands, causal: str | None) -> Atte
     # At least one key is kept, even if every sequence is empty.
     longest = min(max(*key_counts, 1), capacity_of(k.shape, block_table))
     if block_table is not None:
+        # A paged cache stays whole. Only its table is cut.
         page_size = k.shape[2]
         used_pages = ceil_div(longest, page_size)
         return q, k, v, lengths, block_table[:, :used_pages], sinks
@@ -202,6 +208,7 @@ def _mask_for_rows(
     if causal is None:
         return None, rows, keys
     if causal == BOTTOM_RIGHT:
+        # Each query after `rows` sees one more key, which the smaller call leaves out.
         later_queries = queries - rows.stop
         return BOTTOM_RIGHT, rows, keys - later_queries
     # The mask is TOP_LEFT, where query i sees keys 0 to i.
@@ -262,6 +269,7 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
             )
         if block_table is not None:
             page_count, _, page_size, _ = k.shape
+            # The table is [batch, pages]. A page is in use if it starts before its sequence's end.
             page_starts = torch.arange(0, capacity, page_size, device="cpu")
             used_pages = block_table[page_starts < lengths[:, None]]
             check_pages(used_pages, page_count)
@@ -315,6 +323,7 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
                 causal, rows, kept_keys = _mask_for_rows(options.causal, rows, queries, valid_keys)
                 part_lengths = None  # All the kept keys are valid.
 
+            # `cut` slices by axis and dequantizes. Several query heads may share this key head.
             key_head_index = head.start // heads_per_key_head
             key_head = slice(key_head_index, key_head_index + 1)
             part_q = cut(q, {0: sequence, 1: head, 2: rows})

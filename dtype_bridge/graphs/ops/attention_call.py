@@ -74,7 +74,11 @@ def attention_call(
     strict: bool,
     route: str | None,
 ) -> Call:
-    """Checks an `attention`'s arguments, all but its operands' shapes, and returns its Call."""
+    """Checks an `attention`'s arguments, all but its operands' shapes, and returns its Call.
+
+    A Call holds the operator, its options as plain values, and its operands. `route` names a back
+    end to insist on, and `strict` refuses a kernel that would dequantize the operands.
+    """
     causal = _corner(is_causal, q, k, has_lengths=lengths is not None)
     q_shape = getattr(q, "shape", ())  # q itself has not been checked yet.
     batch = q_shape[0] if q_shape else 0

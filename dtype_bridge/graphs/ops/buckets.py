@@ -72,6 +72,7 @@ def as_matrix(x: _OperandT) -> _OperandT:
     shape = torch.Size([rows, x.shape[-1]])
     if isinstance(x, Tensor):
         return x.reshape(shape)
+    # 1-D blocks, with unswizzled scales and no zero point.
     has_plain_blocks = len(x.scheme.block) == 1 and not x.swizzled and x.zero_point is None
     # In the usual case, each row has its own run of codes and of scales, so both are just viewed
     # as matrices. With no rows, `view` could not infer the width.
@@ -105,6 +106,7 @@ def _resized(matrix: Tensor, rows: int, with_copies: bool) -> Tensor:
     stored = as_bytes(matrix)  # torch cannot join every low-precision dtype.
     added_rows = stored[-1:].expand(max(rows - own_rows, 0), -1)
     joined = torch.cat([stored[:rows], added_rows]).contiguous()
+    # `as_strided` gives dense strides even to an axis of size 1, whose stride torch leaves free.
     return joined.view(matrix.dtype).as_strided((rows, width), dense_strides)
 
 
@@ -123,6 +125,7 @@ def _quantized_with_rows(x: QuantizedTensor, rows: int, with_copies: bool) -> Qu
         resized = _quantized_with_rows(unswizzled, rows, with_copies)
         return shapes.with_scale_tiles(resized, 0)  # 0 swizzles the scales as one matrix.
 
+    # The tensors of `q` that are resized, by their attribute names.
     fields = {"data": _resized(q.data, rows, with_copies)}
     if q.swizzled:  # The scales are flat, and are cut or padded by whole bands.
         bands = q.scale.reshape(ceil_div(own_rows, _BAND_ROWS), -1)
@@ -178,6 +181,7 @@ def first_rows(result: Operand, shape: Sequence[int]) -> Operand:
         # `_links` would keep the slice tied to `result` as a view, but nobody else holds `result`.
         return shapes.reshaped_sharing_codes(kept_rows, shape)._with(_links=None)
     # Swizzled scales lie in one band for each 128 rows, and only whole bands can be cut off.
+    # The scales are flat, so the kept bands are a prefix of them.
     scales_per_band = len(result.scale) // ceil_div(result.shape[0], _BAND_ROWS)
     kept_bands = ceil_div(rows, _BAND_ROWS)
     return result._with(

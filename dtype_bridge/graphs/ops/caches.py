@@ -66,7 +66,11 @@ def hard_block_table(shape: torch.Size, page_count: int) -> Tensor:
 
 
 def _used_slots(cache: Operand, lengths: Tensor, block_table: Tensor | None) -> Tensor:
-    """Returns [pages, 1, page size, 1], true where some sequence has a valid key."""
+    """Returns [pages, 1, page size, 1], true where some sequence has a valid key.
+
+    `lengths` is [batch], and counts each sequence's valid keys. With no `block_table`, the result
+    is [batch, 1, capacity, 1].
+    """
     page_count, _, page_size, _ = cache.shape
     if block_table is None:  # Each sequence is then one page.
         block_table = torch.arange(page_count, device=lengths.device)[:, None]

@@ -128,7 +128,11 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
     def _output_shape(
         self, options: ConvOptions, x_shape: Sequence[int], w_shape: Sequence[int]
     ) -> tuple[int, ...]:
-        """Checks that the input fits the weight, and returns the shape of the output."""
+        """Checks that the input fits the weight, and returns the shape of the output.
+
+        The input is [batch, channels, *image], or one image with no batch axis, and the output is
+        alike.
+        """
         kernel = w_shape[2:]
         rank = len(kernel)
         if len(x_shape) - rank not in (1, 2):  # The channels, and perhaps a batch.
@@ -164,6 +168,7 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         x, w, bias, out_scale = operands
         shape = self._output_shape(options, x.shape, w.shape)
         memory_format = _memory_format(options, x, w)
+        # This checks the dtypes, and gives the shape and type of each result.
         outputs = epilogue.outputs(options, [x, w], {"bias": bias}, out_scale, shape, memory_format)
         rank = len(options.stride)
         out_channels = shape[-rank - 1]  # The axis just before the spatial ones.
@@ -202,6 +207,8 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
             axes.append(OutputAxis(out_channels, width=TILE, operand_axes=operand_axes))
         else:  # Slicing the weight would break up the groups, so a part has all the channels.
             axes.append(OutputAxis(out_channels, width=out_channels, operand_axes={}))
+        # This takes the first, middle and last images, each with the first, middle and last
+        # channels.
         return parts_along(options, operands, axes, across=channel_axis)
 
     def is_bare(self, options: ConvOptions, operands: ConvOperands) -> bool:
@@ -278,7 +285,12 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         wanted: Sequence[bool],
         run: RunCall,
     ) -> list[Tensor | None]:
-        """Returns the gradients. Only an activation makes the convolution be computed again."""
+        """Returns the operands' gradients, computed by torch on dequantized values.
+
+        They are those of (x, w, bias, out_scale), with None for each that `wanted` does not ask
+        for. `grad` is the output's, and `run` is unused. Only an activation makes the convolution
+        be computed again, since its input was not saved.
+        """
         x, w, bias, _ = operands
         wants_x, wants_w, wants_bias, _ = wanted
         dtype = gradient_dtype([x, w], grad)
@@ -379,7 +391,12 @@ def conv_call(
     transposed: bool = False,
     output_padding: Sizes = 0,
 ) -> Call:
-    """Checks the geometry of a `conv` or `conv_transpose`, and returns its Call."""
+    """Checks the geometry of a `conv` or `conv_transpose`, and returns its Call.
+
+    `padding` is sizes, "same" or "valid". A Call holds the operator, its options as plain values,
+    and its operands. `route` names a back end to insist on, and `strict` refuses a kernel that
+    would dequantize the operands.
+    """
     conv_operator = CONV_TRANSPOSE if transposed else CONV
     operands = x, w, bias, epilogue.as_scale(out_scale, x)
     conv_operator.check_types(operands)
@@ -403,12 +420,13 @@ def conv_call(
     (group_count,) = _checked_sizes(groups, rank=1, name="groups", least=1)  # Checked as a size is.
     # A plain FP8 input with no `out_scale` defaults to an output of 16 bits or more, not to FP8.
     out_dtype = epilogue.unclipped_dtype(out_dtype, x, w, out_scale)
-    fused = epilogue.epilogue_of(activation, out_dtype, None, return_amax)  # No `out_scheme`.
+    # The None is the `out_scheme`, which a convolution does not take.
+    checked_epilogue = epilogue.epilogue_of(activation, out_dtype, None, return_amax)
     options = ConvOptions(
-        activation=fused.activation,
-        out_dtype=fused.out_dtype,
+        activation=checked_epilogue.activation,
+        out_dtype=checked_epilogue.out_dtype,
         out_scheme=None,
-        amax=fused.amax,
+        amax=checked_epilogue.amax,
         stride=strides,
         padding=starts,
         end_padding=ends,

@@ -213,6 +213,9 @@ def outputs(
 
     `addends` maps a name such as "bias" to its tensor or None. Raises ArgumentError for an operand,
     `out_scale` or output of a type that is not supported.
+
+    `factors` are the operands that are multiplied, the input first. `shape` and `memory_format` are
+    the output's.
     """
     check_factors(factors)
     for name, addend in addends.items():

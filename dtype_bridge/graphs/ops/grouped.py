@@ -28,7 +28,10 @@ _PROBED_EXPERTS = 12  # About how many the first-use check gives rows to, and co
 
 
 def _outer_products(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
-    """Returns grad^T @ x over each expert's own rows, as [experts, out, in]."""
+    """Returns grad^T @ x over each expert's own rows, as [experts, out, in].
+
+    `grad` is [rows, out] and x is [rows, in]. An expert with no rows gets zeros.
+    """
     counts = [0] * len(offsets)
     for expert, start, end in each_expert(offsets, len(x)):
         counts[expert] = end - start
@@ -124,6 +127,7 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         shares = torch.where(is_probed, (expert + 1) % 3, 0)
         shares[-1] += 1  # The last expert always has rows.
         routed_rows = rows - 1 if rows > 4 else rows  # One row has no expert, if one can be spared.
+        # Each expert ends at its running share of the rows: shares [1, 2, 1] of 8 give [2, 6, 8].
         return (shares.cumsum(0) * routed_rows // shares.sum()).to(device)
 
     def parts(self, options: Epilogue, operands: GroupedOperands) -> Iterator[Part]:
@@ -151,6 +155,7 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
             part_bias = None if bias is None else cut(bias, weight_slices)
             return Part(options, (part_x, part_w, part_offsets, part_bias), (row_slice, columns))
 
+        # Evenly spaced experts are compared, about `_PROBED_EXPERTS` in all.
         step = max(ceil_div(len(spans), _PROBED_EXPERTS - 1), 1)
         sampled_spans = [*spans[:-1:step], *spans[-1:]]  # The last is always among them.
         for expert, start, end in sampled_spans:

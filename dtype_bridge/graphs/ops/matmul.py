@@ -50,7 +50,11 @@ def _broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 def _product_gradients(
     a: Tensor, b: Tensor, grad: Tensor, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Returns the gradients of a and b in `a @ b`, with None for one that is not wanted."""
+    """Returns the gradients of a and b in `a @ b`, with None for one that is not wanted.
+
+    `grad` is that of the product, and `wanted` has a flag for each operand's place. Either factor
+    may be a vector, a matrix or a batch. A gradient is summed over the axes that were broadcast.
+    """
     left = a  # These two are a and b as matrices, or as batches of them.
     right = b
     if b.dim() == 1:  # A vector becomes one column.
@@ -82,16 +86,17 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         """Checks the shapes of the factors, and returns the output's, as torch.matmul has it."""
         if self.transposes_b and len(b) != 2:
             raise ArgumentError(f"A linear weight is [out, in], but the shape is {tuple(b)}.")
-        right = tuple(b)[::-1] if self.transposes_b else tuple(b)
-        b_has_columns = len(right) > 1
+        # This shape is [..., K, N], or [K] for a vector.
+        b_as_multiplied = tuple(b)[::-1] if self.transposes_b else tuple(b)
+        b_has_columns = len(b_as_multiplied) > 1
         summed_axis = -2 if b_has_columns else 0
         # The shape of a scalar is empty, and is refused too.
-        if not a or not b or a[-1] != right[summed_axis]:
+        if not a or not b or a[-1] != b_as_multiplied[summed_axis]:
             hint = "" if self.transposes_b else " A weight [N, K] enters a matmul as w.mT."
             raise ArgumentError(f"The inner sizes of {tuple(a)} and {tuple(b)} do not match.{hint}")
         rows = a[-2:-1]  # A vector has neither rows nor columns.
-        columns = right[-1:] if b_has_columns else ()
-        return (*batch_shape(a, right), *rows, *columns)
+        columns = b_as_multiplied[-1:] if b_has_columns else ()
+        return (*batch_shape(a, b_as_multiplied), *rows, *columns)
 
     def outputs(self, options: Epilogue, operands: MatmulOperands) -> list[Output]:
         """Checks the types and shapes, and returns the output and any amax."""
@@ -145,7 +150,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
     ) -> list[Operand]:
         """Returns the output and any amax. `multiply` adds the bias, if nothing else follows."""
         a, b, bias, residual, out_scale = operands
-        w = self._weight(b)
+        w = self._weight(b)  # b as [N, K].
         if w is None:  # b is a vector or a batch, which torch multiplies.
             sums = values_of(a, arithmetic.dtype) @ values_of(b, arithmetic.dtype)
             return self.finish(options, sums, operands)
@@ -188,6 +193,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         batch_rank = len(batch_shape(a.shape, b.shape))
         a_row_axis = a.ndim - 2  # Each operand's batch axes end before this axis.
         b_row_axis = b.ndim - 2
+        # Batch axes align at their ends, so those that an operand lacks come out negative.
         axes_of_a = list(range(a_row_axis - batch_rank, a_row_axis))
         axes_of_b = list(range(b_row_axis - batch_rank, b_row_axis))
         if a.ndim > 1:  # The output has rows.
@@ -235,13 +241,19 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         wanted: Sequence[bool],
         run: RunCall,
     ) -> list[Tensor | None]:
-        """Returns the gradients. Only an activation makes the product be computed again."""
+        """Returns a gradient for each operand's place, computed by torch on dequantized values.
+
+        `grad` is the output's, and an operand that `wanted` does not ask for gets None. `run` is
+        unused. Only an activation makes the product be computed again, since its input was not
+        saved.
+        """
         a, b, bias, *_ = operands
         dtype = gradient_dtype([a, b], grad)
         left = values_of(a, dtype)  # The product is left @ right.
         right = values_of(b, dtype)
         if self.transposes_b:
             right = right.mT
+        # The residual is added after the activation, so its gradient is the output's.
         grad_residual = grad if wanted[_RESIDUAL] else None
         grad = grad.to(dtype)
         if options.activation:

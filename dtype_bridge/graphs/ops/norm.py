@@ -70,7 +70,10 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
         super().check_types(operands)
 
     def outputs(self, options: NormOptions, operands: NormOperands) -> list[Output]:
-        """Checks the types and shapes. Returns the norm, and with a residual, the total too."""
+        """Checks the types and shapes. Returns the norm, and with a residual, the total too.
+
+        The total is x + residual, which is what gets normalized.
+        """
         x, weight, bias, residual, out_scale = operands
         if not is_high_precision(x) or not x.dim():
             raise ArgumentError(
@@ -100,6 +103,7 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
         """Returns the norm, computed in float32 or wider, and with a residual, the total too."""
         x, weight, bias, residual, out_scale = operands
         out_dtype = self.outputs(options, operands)[0].dtype if options.out_dtype else x.dtype
+        # The total is rounded to the dtype of x before it is normalized, as it is also returned.
         total = x if residual is None else (x + residual).contiguous()
         values = total.to(torch.promote_types(x.dtype, torch.float32))
         normalize = functional.layer_norm if self.centers else functional.rms_norm

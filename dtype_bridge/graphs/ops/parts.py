@@ -71,6 +71,8 @@ def cut(operand: Operand, runs: Mapping[int, slice]) -> Tensor:
             block_size = max(shapes.block_extents_of(operand)[axis], 1)
             # The fewest codes that fill whole bytes: 2 where 4-bit codes are packed along the axis.
             codes_per_pack = shapes.pack_size_along(operand, axis)
+            # The slice is widened to multiples of `step`. With 32, 40:70 becomes 32:96, and 8:38 of
+            # that is left to cut.
             step = math.lcm(block_size, codes_per_pack)
             start = run.start // step * step
             stop = min(ceil_div(run.stop, step) * step, operand.shape[axis])
@@ -87,13 +89,14 @@ def _regions(axes: Sequence[OutputAxis], across: int) -> list[tuple[slice, ...]]
     other axes together take their first, middle or last.
     """
     regions: list[tuple[slice, ...]] = []
+    # 0, 1 and 2 stand for the first, the middle and the last window.
     for across_window, other_window in itertools.product(range(3), repeat=2):
-        runs = []
+        region = []
         for number, axis in enumerate(axes):
             window = across_window if number == across else other_window
-            runs.append(windows(axis.size, axis.width)[window])
-        if tuple(runs) not in regions:
-            regions.append(tuple(runs))
+            region.append(windows(axis.size, axis.width)[window])
+        if tuple(region) not in regions:
+            regions.append(tuple(region))
     return regions
 
 

@@ -53,6 +53,7 @@ def _torch_attention(
         # The query heads that share a key head become the queries of one head, so that its keys
         # are read once: [batch, 8, 1, size] with 2 key heads becomes [batch, 2, 4, size].
         q = q.reshape(batch, k.shape[1], heads // k.shape[1], q.shape[3])
+    # Some of cuDNN's kernels, which torch may pick on a GPU, are wrong for a single query.
     elif queries == 1 and compat.may_get_one_query_wrong(q):
         q = torch.cat([q, q], 2)  # The second query avoids the faulty kernel, and is cut off below.
     y = functional.scaled_dot_product_attention(
@@ -66,7 +67,11 @@ def _torch_attention(
 
 
 def _bottom_right_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """Returns causal attention for queries that are the last of the sequence."""
+    """Returns causal attention for queries that are the last of the sequence.
+
+    All are [batch, heads, sequence, head size], with fewer queries than keys. The last query sees
+    every key, and each one before it sees one fewer.
+    """
     queries = q.shape[2]
     keys = k.shape[2]
     if q.is_meta:  # With no values, no mask is needed.
@@ -85,7 +90,11 @@ def _bottom_right_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Te
 
 
 def _unfused_attention(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, mask: Tensor) -> Tensor:
-    """Returns attention by products and a softmax, for the softcap and sinks that torch's lacks."""
+    """Returns attention by products and a softmax, for the softcap and sinks that torch's lacks.
+
+    q is [batch, heads, queries, head size], and k and v may have fewer heads. `mask` broadcasts to
+    [batch, heads, queries, keys], and is true where a query sees a key.
+    """
     batch, heads, queries, head_size = q.shape
     _, key_heads, keys, value_size = v.shape
     rows = heads // key_heads * queries  # All the queries that share a key head.
@@ -122,7 +131,11 @@ def _mask_of(key_index: Tensor, diagonal: Tensor, key_counts: Tensor, rule: Scor
 def _masked_attention(
     q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | None
 ) -> Tensor:
-    """Returns attention under a mask, some queries at a time. One that sees no key gives zeros."""
+    """Returns attention under a mask, some queries at a time. One that sees no key gives zeros.
+
+    q, k and v are [batch, heads, sequence, head size]. `lengths` is [batch], and counts each
+    sequence's valid keys.
+    """
     queries = q.shape[2]
     keys = k.shape[2]
     key_index = torch.arange(keys, device=q.device)
@@ -132,7 +145,7 @@ def _masked_attention(
     else:
         key_counts = lengths.clamp(max=keys).view(-1, 1, 1, 1)
         # A mask alone would let NaN through from the unused part of the cache.
-        is_unused = (key_index >= key_counts).mT
+        is_unused = (key_index >= key_counts).mT  # [batch, 1, keys, 1]
         k = k.masked_fill(is_unused, 0)
         v = v.masked_fill(is_unused, 0)
     y = q.new_empty(*q.shape[:3], v.shape[3])

@@ -61,6 +61,7 @@ class _CostMeter(compat.TorchDispatchMode):
         result: object = compat.scaled_product_on_meta(func, args)
         if result is None:
             result = func(*args, **(kwargs or {}))
+        # Memory is new if a result has it and no argument does. The keys are the storages' ids.
         argument_storages = _storages((args, kwargs))
         new_storages = {
             key: storage

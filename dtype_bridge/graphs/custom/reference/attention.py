@@ -2,6 +2,7 @@
 
 Tensors are [batch, heads, tokens, size]. A port is cuDNN's name for one of a node's inputs or
 outputs. In those names, s is the probabilities, o the output, and dP the scores' gradient.
+`call.tensor(port)` gives an input's float64 values, and `call.optional(port)` None if it is absent.
 """
 
 import itertools
@@ -38,6 +39,7 @@ def _lengths(call: NodeCall, side: str, batch: int, longest: int) -> list[int]:
 
     Without a padding mask, all have `longest`. Raises for a length that is out of range.
     """
+    # A node has either the lengths, such as [3, 2], or their running total, [0, 3, 5].
     lengths = call.optional(f"seq_len_{side}")
     cumulative = call.optional(f"cu_seq_len_{side}")
     if cumulative is not None:
@@ -141,7 +143,11 @@ def _score_scale(call: NodeCall) -> Tensor | float:
 
 
 def _heads(call: NodeCall) -> Iterator[_Head]:
-    """Yields each query head of each sequence, with its scores."""
+    """Yields each query head of each sequence, with its scores.
+
+    The scores are [queries, keys]: q k^T times the scale, plus any bias and ALiBi term, with -inf
+    where the mask hides a key. Padding past the sequence's lengths is left out.
+    """
     call.attribute(*_HINTS)  # This only notes them as read.
     q, k, v = (_dequantized(call, name) for name in "qkv")
     batch, heads, most_queries, _ = q.shape
@@ -192,12 +198,16 @@ def _amax(x: Tensor) -> Tensor:
 
 
 def forward(call: NodeCall) -> dict[str, Tensor]:
-    """Returns the attention, the statistics of each row's softmax, and the amaxes of FP8."""
+    """Returns the attention, the statistics of each row's softmax, and the amaxes of FP8.
+
+    "Stats" is each row's log-sum-exp. "score_max" is its largest logit, and "score_sum_exp" the sum
+    of exp(logit - largest). Rows past a sequence's length stay NaN.
+    """
     q = call.tensor("q")
     rows_shape = q.shape[:3]
     y = q.new_full((*rows_shape, call.tensor("v").shape[3]), math.nan)
     log_sum_exps = q.new_full((*rows_shape, 1), math.nan)
-    top_logits = log_sum_exps.clone()
+    largest_logits = log_sum_exps.clone()
     largest_probability = q.new_zeros(1, 1, 1, 1)
     for head in _heads(call):
         # A sink is one more logit in the softmax. The -inf changes no sum, and keeps `amax` from
@@ -205,7 +215,7 @@ def forward(call: NodeCall) -> dict[str, Tensor]:
         extra_logits = torch.cat([head.sink, q.new_full((1,), -math.inf)])
         logits = torch.cat([head.scores, extra_logits.expand(len(head.q), -1)], 1)
         log_sum_exps[head.rows] = logits.logsumexp(1, keepdim=True)
-        top_logits[head.rows] = logits.amax(1, keepdim=True)
+        largest_logits[head.rows] = logits.amax(1, keepdim=True)
         probabilities = _probabilities(head.scores, log_sum_exps[head.rows])
         y[head.rows] = probabilities @ head.v
         if probabilities.numel():
@@ -215,8 +225,8 @@ def forward(call: NodeCall) -> dict[str, Tensor]:
     return {
         "O": y * _scalar_or_one(call, "scale_o"),
         "Stats": log_sum_exps / math.log(2) if call.attribute("stats_use_log2") else log_sum_exps,
-        "score_max": top_logits,
-        "score_sum_exp": (log_sum_exps - top_logits).exp(),
+        "score_max": largest_logits,
+        "score_sum_exp": (log_sum_exps - largest_logits).exp(),
         "Amax_S": largest_probability,
         "Amax_O": _amax(y),
     }
@@ -262,12 +272,14 @@ def backward(call: NodeCall) -> dict[str, Tensor]:
         grad_k[head.key_rows] += grad_scores.mT @ head.q * score_gain
         grad_v[head.value_rows] += probabilities.mT @ head_grad_y * probability_gain
         _, head_number, _ = head.rows
+        # A sink has a probability but no value, so its grad_p is 0 in the formula above.
         grad_sinks[0, head_number] -= (_probabilities(head.sink, log_sum_exp) * mean_grad).sum()
         if bias is not None:
             _add_to_bias_gradient(grad_bias, head, grad_scores)
         if grad_scores.numel():
             grad_scores_amax = grad_scores_amax.maximum(_amax(grad_scores * _score_scale(call)))
 
+    # The node takes only those that it has ports for. An amax is of the gradient before scaling.
     results = {"dBias": grad_bias, "dSink_token": grad_sinks, "amax_dP": grad_scores_amax}
     for name, gradient in ("dQ", grad_q), ("dK", grad_k), ("dV", grad_v):
         results[name] = gradient * _scalar_or_one(call, f"scale_{name}")

@@ -38,6 +38,7 @@ def block_sizes(
         return [1] * (rank - len(given)) + given
     with_fewer_scales = [axis for axis in range(rank) if scales_shape[axis] < codes_shape[axis]]
     sizes = [1] * rank
+    # If no axis has fewer scales, as when they are padded, the size goes to the last axis.
     sizes[max(with_fewer_scales, default=-1)] = given[0]
     return sizes
 
@@ -63,6 +64,7 @@ def quantize(call: NodeCall) -> dict[str, Tensor]:
     scale_format = call.node.outputs["scale"].format
 
     length = x.shape[axis]
+    # The axis goes last, is padded with zeros to whole blocks, and becomes [blocks, block size].
     padded_rows = functional.pad(x.movedim(axis, -1), (0, -length % block_size))
     blocks = padded_rows.unflatten(-1, (-1, block_size))
     scales = blocks.abs().amax(-1) / element_format.max
@@ -70,6 +72,7 @@ def quantize(call: NodeCall) -> dict[str, Tensor]:
         scales = scales.log2().ceil().exp2()
     scales = rounded(scales, scale_format)
     divisors = scales[..., None]
+    # A block whose scale is 0 gives zeros, where dividing would give NaN or infinity.
     scaled_blocks = torch.where(divisors == 0, 0, blocks / divisors)
     scaled_rows = scaled_blocks.flatten(-2)[..., :length]
     return {"Y": scaled_rows.movedim(-1, axis), "scale": scales.movedim(-1, axis)}

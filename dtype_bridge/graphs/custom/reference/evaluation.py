@@ -61,10 +61,12 @@ def _results(node: GraphNode, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         call.refuse(f"the node {node.kind}")
     try:
         results = _NODES[node.kind](call)
+    # These pass unchanged. torch's other errors come from shapes that do not match.
     except (DTypeBridgeError, torch.OutOfMemoryError):
         raise
     except (RuntimeError, IndexError) as error:
         raise ArgumentError(f"The tensors of {node.name} do not fit each other: {error}") from error
+    # This raises if the node has an input, an attribute or an output that was passed over.
     call.check_all_read(results)
     return results
 

@@ -138,16 +138,21 @@ class _GraphReader:
 
 
 def read_graph(pygraph: Any) -> CudnnGraph:
-    """Returns the records of a `cudnn.pygraph` that has been validated."""
+    """Returns the records of a `cudnn.pygraph` that has been validated.
+
+    The inputs are the tensors in memory that no node computes, and the outputs those that one does.
+    Virtual tensors and constants are neither.
+    """
     has_norm = any(node.node_type.name.startswith(NORMS) for node in pygraph.nodes)
-    reader = _GraphReader(packs_booleans=has_norm)  # Only the norms' engines pack them.
+    # Only the norms' engines pack booleans, eight to a byte.
+    reader = _GraphReader(packs_booleans=has_norm)
     nodes = [reader.node(node) for node in pygraph.nodes]
     for node in nodes:
         if node.kind == "SDPA_MXFP8":  # It swizzles the scales of v across all heads and sequences.
             node.inputs["descale_v"].tiles_span_heads = True
         if any(map(callable, node.attributes.values())):  # A callback may read any tensor.
-            for theirs in pygraph.tensors.values():
-                reader.tensor(theirs)  # This adds it to `reader.tensors`.
+            for frontend_tensor in pygraph.tensors.values():
+                reader.tensor(frontend_tensor)  # This adds it to `reader.tensors`.
 
     computed = {tensor for node in nodes for tensor in node.outputs.values()}
     tensors = reader.tensors.values()

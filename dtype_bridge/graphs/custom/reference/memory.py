@@ -36,6 +36,7 @@ def rounded(x: Tensor, number_format: Format) -> Tensor:
     leading_bit = exponent.double() - 1  # frexp's fraction is from 1/2 up to 1.
     step = torch.exp2(leading_bit - number_format.mantissa_bits)
     nearest = (x / step).round() * step
+    # Times infinity keeps the sign of a value that overflows.
     return torch.where(nearest.abs() > number_format.max, nearest * math.inf, nearest)
 
 
@@ -71,6 +72,7 @@ def _encoded(values: Tensor, number_format: Format, dtype: torch.dtype) -> Tenso
     if not _uses_lookup_table(number_format):
         return values.to(dtype) if number_format.kind == "float" else values.nan_to_num(0).to(dtype)
     table = _values_of_codes(number_format).to(values.device)
+    # Each value is looked up among the format's sorted values, where NaN sorts as infinity.
     with_nan_last = table.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
     # The table is indexed by code, so the indexes that sort it are codes.
     ordered_values, ordered_codes = with_nan_last.sort(stable=True)
@@ -108,6 +110,7 @@ def _elements(raw: Tensor, tensor: GraphTensor) -> Tensor:
     if bits == 8:
         return raw
     itemsize = bits // 8
+    # `view` needs a whole number of elements, so any bytes left over are dropped.
     whole_elements = raw[: len(raw) // itemsize * itemsize]
     return whole_elements.view(library_type(tensor.format, "torch"))
 
@@ -137,6 +140,7 @@ def _tiled_places(tensor: GraphTensor, device: torch.device) -> Tensor:
     """Returns where each element of swizzled scales lies. Raises unless the tiles are whole."""
     shape = tensor.shape
     strides = tensor.strides
+    # An arange for each axis, shaped so that together they broadcast to `shape`.
     indexes = _indexes(shape, device)
     if tensor.tiles_span_heads:
         # The scales of attention's v, [batch, heads, blocks, channels], are swizzled as one matrix
@@ -160,20 +164,28 @@ def _ragged_places(tensor: GraphTensor, offsets: Tensor) -> tuple[Tensor, Tensor
     """Returns each element's index in the flat buffer, and whether it is within its sequence.
 
     Raises unless the offsets rise, with one for each sequence and one for the end.
+
+    Both results have the tensor's shape, [batch, heads, longest sequence, size].
     """
     batch = tensor.shape[0]
-    edges = offsets.flatten().long() * tensor.ragged_multiplier
-    if len(edges) != batch + 1 or edges[0] < 0 or (edges.diff() < 0).any():
+    # In elements, with the end of the last sequence as a final entry.
+    sequence_starts = offsets.flatten().long() * tensor.ragged_multiplier
+    if (
+        len(sequence_starts) != batch + 1
+        or sequence_starts[0] < 0
+        or (sequence_starts.diff() < 0).any()
+    ):
         raise ArgumentError(
             f"The ragged offsets of {tensor.name} are {batch + 1} that rise from 0 up."
         )
     sequence, *inner_indexes = _indexes(tensor.shape, offsets.device)
+    # For each later axis, how far its index takes an element from its sequence's start.
     distances = [
         stride * index for stride, index in zip(tensor.strides[1:], inner_indexes, strict=True)
     ]
-    places = edges[sequence] + sum(distances)
+    places = sequence_starts[sequence] + sum(distances)
     along_sequence = distances[1]  # The axes are [batch, heads, sequence, size].
-    is_present = along_sequence < edges.diff()[sequence]
+    is_present = along_sequence < sequence_starts.diff()[sequence]
     return places, is_present.expand(places.shape)
 
 
@@ -226,6 +238,7 @@ def write(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None, values: T
 
     `values` may stop short of the tensor's dims, as scales do of their padding.
     """
+    # `raw` shares the buffer's memory, and so does `elements` unless they are under a byte.
     raw = _bytes_from(buffer)
     elements = _elements(raw, tensor)
     encoded = _encoded(values, tensor.format, elements.dtype)
@@ -233,6 +246,7 @@ def write(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None, values: T
     if tensor.reordering is None and offsets is None:
         _strided(elements, tensor)[region].copy_(encoded)
     else:
+        # Swizzled or ragged elements are written by their flat indexes.
         places, is_present = _places(tensor, offsets, buffer.device)
         is_present = is_present[region]
         places = torch.where(is_present, places[region], 0)  # Absent ones add nothing to the reach.

@@ -9,7 +9,11 @@ from dtype_bridge.graphs.custom.reference.graph import NodeCall
 
 
 def _axes(call: NodeCall, x: Tensor, scale: Tensor | None) -> list[int]:
-    """Returns the axes that share one mean and one variance."""
+    """Returns the axes that share one mean and one variance.
+
+    x is [batch, channels, ...], and `scale` is the norm's weight. For x [N, C, H, W], a batch norm
+    gives [0, 2, 3], an instance norm [2, 3], and a layer or RMS norm usually [1, 2, 3].
+    """
     node = call.node
     spatial = list(range(2, x.dim()))
     # These only choose which outputs there are, so they are marked as read and ignored.
@@ -65,6 +69,7 @@ def forward(call: NodeCall) -> dict[str, Tensor]:
     variance = centered.square().mean(axes, keepdim=True)
     inverse_deviation = (variance + call.tensor("epsilon").reshape(())).rsqrt()
     y = _affine(call, centered * inverse_deviation)
+    # A batch norm's running variance is unbiased, so it needs the number of values in each mean.
     count = math.prod(x.shape[axis] for axis in axes)
     running = _running_statistics(call, mean, variance, count)
     return {"Y": y, "mean": mean, "inv_var": inverse_deviation, **running}
@@ -95,6 +100,7 @@ def backward(call: NodeCall) -> dict[str, Tensor]:
     centered = x - call.tensor("mean") if subtracts_mean else x
     normalized = centered * inverse_deviation
     grad_normalized = grad if scale is None else grad * scale
+    # x also acts through the variance and the mean, so these two terms are taken off its gradient.
     through_variance = normalized * (grad_normalized * normalized).mean(axes, keepdim=True)
     through_mean = grad_normalized.mean(axes, keepdim=True) if subtracts_mean else 0
     gradients = {"DX": inverse_deviation * (grad_normalized - through_variance - through_mean)}

@@ -30,6 +30,7 @@ def _groups(call: NodeCall, row_count: int, expert_count: int) -> list[tuple[int
     Raises unless the offsets cover the rows in order, with equally many groups for each expert.
     """
     starts = call.tensor("first_token_offset").flatten().long().tolist()
+    # Every expert has equally many groups, so a closing offset is one more than a multiple.
     lacks_the_end = len(starts) % expert_count == 0
     edges = [*starts, row_count] if lacks_the_end else starts
     has_equal_groups_per_expert = (len(edges) - 1) % expert_count == 0
@@ -101,10 +102,11 @@ def _convolved(call: NodeCall, x: Tensor, w: Tensor) -> Tensor:
     dilation = call.attribute("dilation", default=[1] * spatial_rank)
     if call.attribute("convolution_mode") == "CONVOLUTION":  # torch's is a cross-correlation.
         w = w.flip(list(range(2, w.dim())))
-    # torch's `pad` takes the last axis first.
+    # torch's `pad` takes the last axis first: before [1, 2] and after [3, 4] give [2, 4, 1, 3].
     margins = [margin for pair in zip(before[::-1], after[::-1], strict=True) for margin in pair]
     padded = functional.pad(x, margins)
     convolve = getattr(functional, f"conv{spatial_rank}d")
+    # w is [out, in / groups, ...], so the channels give the number of groups.
     return convolve(padded, w, stride=stride, dilation=dilation, groups=x.shape[1] // w.shape[1])
 
 

@@ -121,9 +121,11 @@ def _prepare(problem: Problem) -> Run:
     options: ConvOptions = problem.options
     output = problem.outputs[0]
     out_channels = w.shape[0]
+    # The kernel sees the weight as a matrix [out_channels, depth], and sums along the depth.
     depth = math.prod(w.shape[1:])
     weight_bits = 8
     group_size = depth  # One scale covers all the weights of a channel.
+    # An input with a zero point is uint8, and one without is int8.
     is_input_signed = not x.scheme.zero_point
     multiplier = extension.IntegerMultiplier(
         out_channels,
@@ -142,10 +144,12 @@ def _prepare(problem: Problem) -> Run:
     # The kernel stores floats of `float_dtype`, unless it goes on to round them to int8 codes.
     float_dtype = output.dtype if fuses_epilogue else torch.float32
     written_dtype = torch.int8 if writes_codes else float_dtype
+    # The spec is used only if the kernel writes codes, to wrap them as a QuantizedTensor.
     last_axis = len(output.shape) - 1
     codes_spec = QuantizedSpec(PRESETS["int8"], torch.Size(output.shape), last_axis, output.dtype)
 
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
+        """Returns the output and any amax, in new memory. It does not write to `out`."""
         x, w, bias, out_scale = typing.cast(ConvOperands, operands)
         assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)
         y = torch.empty(size=output.shape, dtype=written_dtype, device=_CPU)

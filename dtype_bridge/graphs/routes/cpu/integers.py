@@ -2,7 +2,8 @@
 
 An operand's leaves are its plain tensors: codes, scales, and any zero point. A weight is
 [rows, depth], and the sums run along the depth. `NUMBERS` maps a dtype to the extension's number
-for it, where 0 stands for no tensor.
+for it, where 0 stands for no tensor. In a `StoredMatrix`, a weight's layout, one scale covers
+`block_rows` rows by `block_depth` values.
 """
 
 import functools
@@ -70,6 +71,7 @@ def _leaf_product(x: Operand, w: Operand) -> LeafProduct | None:
     is_by_row = x.scheme == PRESETS["int8_row"] and x.axis == x.ndim - 1
     if not is_by_row and not has_one_scale(x):
         return None
+    # An input with a zero point is uint8, and one without is int8.
     is_input_signed = not x.scheme.zero_point
     has_one_input_scale = not is_by_row
     multiplier = extension.IntegerMultiplier(
@@ -93,7 +95,7 @@ def _leaf_product(x: Operand, w: Operand) -> LeafProduct | None:
             None if bias is None else bias.contiguous(),
             out,
             (0 if bias is None else NUMBERS[bias.dtype], NUMBERS[out.dtype]),
-            out.numel() // columns,
+            out.numel() // columns,  # The rows of x.
             torch.get_num_threads(),
             cpu.instruction_set,
         )
@@ -130,7 +132,7 @@ def _arithmetic(problem: Problem) -> Arithmetic:
         if offsets is None:
             out = torch.empty(size=shape, dtype=dtype, device=_CPU)
             is_finite = product(leaves_of(x), leaves_of(w), bias, out)
-            if not is_finite:
+            if not is_finite:  # `by_slices` multiplies in float32. A lone matrix is expert 0.
                 by_slices(x.dequantize(torch.float32), w, expert=0, bias=bias, out=out)
             return out
         # Rows that belong to no expert stay zero.

@@ -29,7 +29,11 @@ def _type_of(x: Tensor | None) -> int:
 
 
 def _prepare(problem: Problem) -> Run:
-    """Returns the run of the native kernel."""
+    """Returns the run of the native kernel.
+
+    A run is a function from a call's operands to its results. `norm_run` allocates the results, and
+    `launch` fills them. The kernel quantizes too if it can do so row by row.
+    """
     assert isinstance(problem.operator, RmsNorm)
     *leading, columns = problem.outputs[0].shape
     rows = math.prod(leading)
@@ -43,6 +47,11 @@ def _prepare(problem: Problem) -> Run:
     swizzled = job is not None and job.swizzled
 
     def launch(buffers: NormBuffers) -> None:
+        """Calls the kernel on one call's buffers, of which those that are not needed are None.
+
+        It writes values or codes to `out`, any block scales to `scales`, and x + residual to
+        `total`.
+        """
         x, residual, weight, bias, given_scale, total, out, scales, own_scale = buffers
         # `given_scale` is the caller's `out_scale`, and `own_scale` is the result's copy of it.
         if own_scale is not None and given_scale is not None:

@@ -46,7 +46,10 @@ def _leaf_slices(operands: Sequence[Operand | None]) -> list[slice]:
 
 
 def _output_converter(problem: Problem) -> Callable[[Tensor, list[Tensor]], list[Tensor]]:
-    """Returns a function from float32 values and any `out_scale` to the result's leaves."""
+    """Returns a function from float32 values and any `out_scale` to the result's leaves.
+
+    It casts the values to the output's dtype, or quantizes them if the output has a scheme.
+    """
     output = problem.outputs[0]
     if output.scheme is None:
         dtype = output.dtype
@@ -78,11 +81,14 @@ def _without_epilogue(problem: Problem, multiply: LeafProduct) -> OnLeaves:
 
 
 def _with_epilogue(problem: Problem, multiply: LeafProduct) -> OnLeaves:
-    """Returns the shortcut for a product with an activation, a residual or a quantized result."""
+    """Returns the shortcut for a product with an activation, a residual or a quantized result.
+
+    `multiply` writes x @ w^T + bias in float32, and torch applies the rest, in that order.
+    """
     x_slice, w_slice, bias_slice, residual_slice, out_scale_slice = _leaf_slices(problem.samples)
     has_bias = bias_slice.stop > bias_slice.start
     shape = problem.outputs[0].shape
-    finish = _output_converter(problem)
+    to_result_leaves = _output_converter(problem)
     activation = epilogue.ACTIVATIONS.get(problem.options.activation)
 
     def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
@@ -94,16 +100,20 @@ def _with_epilogue(problem: Problem, multiply: LeafProduct) -> OnLeaves:
             y = activation(y)
         for addend in leaves[residual_slice]:  # There is one, or none.
             y.add_(addend)
-        return finish(y, leaves[out_scale_slice])
+        return to_result_leaves(y, leaves[out_scale_slice])
 
     return on_leaves
 
 
 def _gated(problem: Problem, multiply_gate: LeafProduct, multiply_up: LeafProduct) -> OnLeaves:
-    """Returns the shortcut for activation(x @ gate^T) * (x @ up^T)."""
+    """Returns the shortcut for activation(x @ gate^T) * (x @ up^T).
+
+    Each `multiply` takes (x, weight, bias, out), and returns whether its sums are finite. Neither
+    product has a bias. Both are kept in float32 until the result is cast or quantized.
+    """
     x_slice, gate_slice, up_slice, out_scale_slice = _leaf_slices(problem.samples)
     shape = problem.outputs[0].shape
-    finish = _output_converter(problem)
+    to_result_leaves = _output_converter(problem)
     activation = epilogue.ACTIVATIONS.get(problem.options.activation)
 
     def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
@@ -114,7 +124,7 @@ def _gated(problem: Problem, multiply_gate: LeafProduct, multiply_up: LeafProduc
         if not multiply_up(leaves[x_slice], leaves[up_slice], None, ups):
             return None
         ups.mul_(gates if activation is None else activation(gates))
-        return finish(ups, leaves[out_scale_slice])
+        return to_result_leaves(ups, leaves[out_scale_slice])
 
     return on_leaves
 
@@ -135,6 +145,8 @@ def _shortcut(problem: Problem, products: list[LeafProduct]) -> OnLeaves | None:
 
     Only linear, matmul and gated_linear have one. Its output is floats of 16 bits or more or is
     quantized, it gives no amax, and any bias has one value for each output column.
+
+    `products` has a kernel for each weight: the gate's and then up's, or else just one.
     """
     operator = problem.operator
     options = problem.options
@@ -156,8 +168,8 @@ def _shortcut(problem: Problem, products: list[LeafProduct]) -> OnLeaves | None:
     if only_adds_bias:
         return _without_epilogue(problem, multiply)
     bias = problem.sample_named("bias")
-    has_row_as_bias = bias is None or tuple(bias.shape) == output.shape[-1:]
-    return _with_epilogue(problem, multiply) if has_row_as_bias else None
+    bias_fits_kernel = bias is None or tuple(bias.shape) == output.shape[-1:]
+    return _with_epilogue(problem, multiply) if bias_fits_kernel else None
 
 
 def prepared(

@@ -6,6 +6,9 @@ cache, and torch's matmul takes each.
 An operand's leaves are its plain tensors: [values], or [codes, scales, ...] if it is quantized.
 The depth is the axis that the sums run along. `NUMBERS` maps a dtype or a format's name to the
 extension's number for it, where 0 stands for no tensor.
+
+x is [..., depth], and a weight is [columns, depth] or a stack of those, one for each expert. So
+the weight's rows are the result's columns.
 """
 
 import functools
@@ -68,6 +71,7 @@ def by_slices(x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, o
     # A slice holds whole blocks, whole bytes, and whole 128-row tiles of swizzled scales.
     # With plain scales, it is a multiple of 16 rows.
     row_multiple = math.lcm(block_rows, rows_in_whole_bytes, 128 if w.swizzled else 16)
+    # The most such multiples that fit in `_SLICE_VALUES` values, but at least one.
     slice_rows = max(_SLICE_VALUES // depth // row_multiple, 1) * row_multiple
     for start in range(0, out_features, slice_rows):
         end = min(start + slice_rows, out_features)
@@ -137,7 +141,12 @@ class _NativeProduct:
     def by_tiles(
         self, x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor
     ) -> None:
-        """Writes x @ w^T + bias, decoding one tile of the weight at a time for torch's matmul."""
+        """Writes x @ w^T + bias, decoding one tile of the weight at a time for torch's matmul.
+
+        `out` is [rows, columns], and `expert` picks a matrix if `w` is a stack. A tile is
+        `tile_height` rows of the weight by `tile_depth` values, and all tiles are decoded into one
+        buffer.
+        """
         rows = len(out)
         weight_leaves = leaves_of(w)
         threads = torch.get_num_threads()
@@ -150,6 +159,7 @@ class _NativeProduct:
         tile_values = _TILE_VALUES * min(threads, _MOST_THREADS_ON_A_TILE)
         tile_height = min(tile_values // self.tile_depth, self.columns)
         tile_memory = arranged_x.new_empty(tile_height * self.tile_depth)
+        # Each run of the weight's rows gives those columns of `out`, summed over its tiles.
         for start in range(0, self.columns, tile_height):
             end = min(start + tile_height, self.columns)
             sums = arranged_x.new_empty(rows, end - start)
@@ -178,7 +188,8 @@ def _native_product(w: Operand, most_rows_in_registers: int) -> _NativeProduct |
         return None
     element_number = NUMBERS[stored.element.name]
     block_depth = _block_depth_or_zero(stored)
-    # Every instruction set has to take it, since tests and benchmarks switch between them.
+    # `multiplies` says whether there is a kernel for this element type and block. Every instruction
+    # set has to have one, since tests and benchmarks switch between them.
     if all(
         extension.multiplies(element_number, block_depth, instructions)
         for instructions in extension.instruction_sets()
@@ -198,6 +209,8 @@ def _after_dequantizing(x: QuantizedTensor, multiply: LeafProduct) -> LeafProduc
 
     It returns None if the leaves of such inputs cannot be read in place.
     """
+    # The layout says how the blocks lie among the axes. With `batch_dims`, x is a batch whose
+    # entries were each quantized alone.
     layout = x._layout()
     shape = x.shape
     scheme = x.scheme
@@ -253,6 +266,11 @@ def _arithmetic(most_rows_in_registers: int, problem: Problem) -> Arithmetic:
     def multiply(
         x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
+        """Returns x @ w^T + bias, or with `offsets` each expert's product with its rows.
+
+        Experts get no bias here, so their calls pass None for it.
+        """
+        # A quantized or plain FP8 input is dequantized whole.
         if not takes_x_as_it_is:
             x = values_of(x, torch.float32)
         assert isinstance(x, Tensor) and isinstance(w, QuantizedTensor)
@@ -282,6 +300,7 @@ def _can_be_tiled(w: Operand) -> bool:
     spans_experts = w.ndim == 3 and runs_along_first_axis
     if spans_experts:
         return False
+    # How many of the weight's rows share a scale. -1 is all, and allows a cut anywhere.
     block_rows = shapes.block_extents_of(w)[-2]
     return block_rows <= _TALLEST_BLOCK
 

@@ -53,6 +53,7 @@ def request_for(description: Description, target: Target, overrides: bool = Fals
     elif overrides or "gelu" in description.operations:
         # Shape overrides are for cuDNN's own engines, and cuBLASLt would approximate gelu by tanh.
         cublas = False
+    # `multiplies` names the type that goes into the tensor cores.
     is_fp8 = description.upcast == Upcast.NONE and description.multiplies.startswith("float8")
     # An older GPU's kernel would multiply FP8 as float16, so plans must be for this architecture.
     may_get_float16_kernel = is_fp8 and has_fp8_kernels_that_upcast(target.nvidia_gpu)
@@ -60,6 +61,7 @@ def request_for(description: Description, target: Target, overrides: bool = Fals
     product_operations = [name for name in description.operations if name not in _POINTWISE]
     return PlanRequest(
         build=build,
+        # `text` identifies the graph, and `product` is its (batch, M, N) if it is a matmul.
         text=f"{description.key} with overrides" if overrides else description.key,
         family=repr((product_operations, description.multiplies, description.ports[0].dtype)),
         product=description.product,
@@ -76,6 +78,9 @@ def _bound_run(
     """Returns a run for operands with exactly the specs that the description was made for.
 
     The run binds the buffers, launches the plan, and applies the description's final steps.
+
+    `overrides` has the keywords that tell the plan its true shapes, and is empty for a fixed size.
+    The final steps are torch operations on what cuDNN has written.
     """
     # Each is a function that gets one input's buffer from a call's operands.
     input_fetches = [source.buffer for _, source in description.inputs]
@@ -97,6 +102,7 @@ def _bound_run(
             buffers.append(first_output.allocate(device))
         for output in other_outputs:
             buffers.append(output.allocate(device))
+        # cuDNN knows the inputs and then the outputs by the uids 1, 2 and so on.
         by_uid = dict(enumerate(buffers, start=1))
         launch.execute(plan, by_uid, launch.workspace_for(plan, device), overrides)
         results = buffers[len(input_fetches) :]
@@ -117,6 +123,7 @@ def _resized(run: Run, problem: Problem, resize: Callable[[Operands], Operands])
         return run
     trimmed = problem.operator.trimmed  # It cuts the padding off one result.
     outputs = problem.outputs
+    # A padded result would not fit in the caller's `out`, so `run` then allocates its own.
     keeps_output_size = math.prod(resized_problem.outputs[0].shape) == math.prod(outputs[0].shape)
 
     def resizing_run(operands: Operands, out: Tensor | None) -> list[Operand]:
@@ -154,6 +161,7 @@ def _takes_overrides(problem: Problem, description: Description, gpu: Gpu) -> bo
         return False
     # `row_operands` is empty unless each output row depends on one input row alone.
     computes_rows_apart = bool(problem.row_operands)
+    # Only cuBLASLt multiplies float32 and float64 exactly, and it takes no overrides.
     if not computes_rows_apart or description.multiplies in _CUBLAS_TYPES:
         return False
     return not any(operation in _FIXED_SHAPE_NODES for operation in description.operations)
@@ -193,6 +201,7 @@ def _leaves_gpu_idle(problem: Problem, target: Target) -> bool:
 
     Its engines do not split a sum along K, so each tile of output columns occupies only one.
     """
+    # Only a product with a single weight matrix is judged: not attention, and not experts.
     if not problem.products:
         return False
     x, w, expert_offsets, _bias = problem.products[0]
@@ -227,6 +236,8 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
             needs_real_gpu=needs_cublas,
             leaves_gpu_idle=is_idle,
         )
+        # The one for any number of rows comes first. It has no kernels if the graph takes no
+        # overrides.
         yield padded._replace(
             name=f"{description.name}, any rows",
             kernels=functools.partial(_overridden_kernels, problem, description, target),

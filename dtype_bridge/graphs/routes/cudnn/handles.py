@@ -20,7 +20,10 @@ class _Lease:
     """A thread's hold on a handle, which ends with the thread."""
 
     def __init__(self, device: int) -> None:
-        """Takes a spare handle or makes one. Making one in a capture raises an error."""
+        """Takes a spare handle for the CUDA device of this index, or makes one.
+
+        Making one during the capture of a CUDA graph raises UnsupportedGraphError.
+        """
         cudnn = require("cudnn", "nvidia-cudnn-frontend")
         self.set_stream = cudnn.set_stream
         try:
@@ -32,6 +35,7 @@ class _Lease:
                         "Run this call once, on this thread, before capturing it."
                     ) from None
                 self.handle = cudnn.create_handle()
+        # When the thread ends, its lease is collected, and the handle becomes a spare.
         weakref.finalize(self, _spare[device].append, self.handle)
 
 

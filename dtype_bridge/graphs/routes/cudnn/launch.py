@@ -28,6 +28,9 @@ def execute(
     """Launches a plan on the workspace's device. `bound` has the buffers by their uids.
 
     A plan that is launched during a CUDA graph's capture is kept alive from then on.
+
+    A uid is cuDNN's number for a tensor. `overrides` has the keywords that give this call's shapes,
+    and is empty for a plan of fixed size.
     """
     device = workspace.get_device()
     if device < 0:  # Meta tensors, on which `check` counts the launches.

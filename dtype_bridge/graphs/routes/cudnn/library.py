@@ -84,7 +84,11 @@ def _attribute(value: object) -> object:
 
 
 def _add_node(graph: Any, node: Node, values: dict[str, Any]) -> None:
-    """Adds a node to the pygraph, and its results to `values`."""
+    """Adds a node to the pygraph, and its results to `values`.
+
+    `values` maps names to cuDNN's tensors, and has the node's inputs already. `node.operation` is
+    the name of a pygraph's method, such as "matmul".
+    """
     inputs = [values[name] for name in node.inputs]
     keywords = {key: _attribute(value) for key, value in node.attributes.items()}
     keywords |= {key: values[name] for key, name in node.named_inputs.items()}
@@ -119,6 +123,7 @@ def add_to(
         is_added = node.results[0].name in values
         if not is_added:
             _add_node(graph, node, values)
+    # The outputs' uids follow the inputs'. `output.value` names the node's result that is written.
     first_output_uid = len(description.inputs) + 1
     for uid, output in enumerate(description.outputs, first_output_uid):
         tensor = _laid_out(values[output.value].set_output(True), output.port)

@@ -69,6 +69,9 @@ def _scale_tiles(name: str, x: Staged, along_sequence: bool) -> tuple[Port, Stag
     """Returns the port and the source of an operand's MXFP8 scales, swizzled.
 
     The blocks of 32 run along the sequence if `along_sequence`, as for v, and else along the head.
+
+    The port is [batch, heads, sequence, blocks], or for v [batch, heads, blocks, head size], with
+    its last two axes padded to whole tiles.
     """
 
     def swizzled(scale: Tensor) -> Tensor:
@@ -83,6 +86,7 @@ def _scale_tiles(name: str, x: Staged, along_sequence: bool) -> tuple[Port, Stag
 
     unswizzled = x.then(lambda q: shapes.with_plain_scales(q))
     scale = unswizzled.field("scale")
+    # The scales with their blocks last, as tiles have them: 128 rows by 4 blocks.
     grid_sample = scale.sample.mT if along_sequence else scale.sample
     batch, heads, grid_rows, grid_columns = grid_sample.shape
     shape = (batch, heads, *padded_grid(grid_rows, grid_columns))
@@ -131,8 +135,10 @@ def _with_several_rows(q: Operand, heads: int, rows: int) -> Operand:
             return data.expand(batch, heads, rows, -1).contiguous()
         return data.reshape(batch, heads, rows, -1).contiguous()
 
+    # `map_as_bytes` applies the function to 8-bit types as uint8, which torch has operators for.
     if not isinstance(q, QuantizedTensor):
         return shapes.map_as_bytes(q, with_new_rows)
+    # Block scales are unswizzled, and then get the same rows as the codes.
     q = shapes.with_plain_scales(q)
     return q._with(
         data=shapes.map_as_bytes(q.data, with_new_rows),
@@ -158,6 +164,7 @@ class _AttentionGraph:
         self.capacity = capacity_of(self.k.sample.shape, self.block_table.sample)
         self.causal = self.options.causal
         self.rows_per_query = 1  # How many rows the graph has for each query.
+        # The reason is what `check` reports, such as "The GPU multiplies in bfloat16."
         is_half = precision is Precision.HALF
         reason = why_native(element_of(self.q.sample).name if is_half else precision.name)
         operation = self.node.operation
@@ -215,6 +222,8 @@ class _AttentionGraph:
         else:
             self.rows_per_query = 2
         add_rows = functools.partial(_with_several_rows, heads=heads, rows=self.rows_per_query)
+        # `share` has the new q computed once at each call, though its codes and scales both read
+        # it.
         self.q = self.graph.share(self.q.then(add_rows), self.operand_count)
 
     def _scale_v_along_the_sequence(self) -> None:
@@ -280,6 +289,7 @@ class _AttentionGraph:
             query_counts = lengths.then(lambda t: torch.full_like(t, rows, dtype=torch.int32))
             key_counts = lengths.then(lambda t: t.clamp(0, capacity).int().contiguous())
         else:  # Padding to a bucket gives lengths [2, batch]: of the queries, and of the keys.
+            # The count of queries grows with the rows that `_avoid_one_query_row` gave each.
             rows_per_query = self.rows_per_query
             query_counts = lengths.then(
                 lambda t: t[0] if rows_per_query == 1 else t[0] * rows_per_query
@@ -338,16 +348,23 @@ class _AttentionGraph:
             spec = QuantizedSpec(Scheme(y.dtype), y.shape, last_axis, output.dtype)
             y = assembled(spec, y, self._v_scale.value(operands))
         y = values_of(y, output.dtype)
+        # A single query was either repeated, and its copy is dropped, or had its heads turned into
+        # rows, which the view turns back.
         has_copied_rows = y.numel() > math.prod(output.shape)
         if has_copied_rows:
             return [y[:, :, :1].contiguous()]
         return [y.view(output.shape)]
 
     def described(self) -> Description:
-        """Returns the whole graph."""
+        """Returns the whole graph.
+
+        It adapts q and v where cuDNN needs that, declares the inputs, and adds the one node. If the
+        kernel writes another shape or dtype than the output's, a final step in torch converts it.
+        """
         graph = self.graph
         if self._needs_more_query_rows:
             self._avoid_one_query_row()
+        # These rule out the plans that are known to be wrong for such an attention.
         graph.features = attention_features(self._traits())
         has_mx_blocks_along_head = self.precision is Precision.MXFP8 and self.v.sample.axis == 3
         if has_mx_blocks_along_head:
@@ -366,10 +383,10 @@ class _AttentionGraph:
         statistics = Port("", "float32")
         amax = dense_port("", "float32", (1, 1, 1, 1))
         results = [port, statistics, *[amax] * self.node.amax_results]
-        value, *_ = graph.call(
+        result_name, *_ = graph.call(
             self.node.operation, inputs, results, named_inputs, **self._attributes()
         )
-        graph.outputs.append(GraphOutput(port, value, written_shape, written_dtype))
+        graph.outputs.append(GraphOutput(port, result_name, written_shape, written_dtype))
         if written_shape != self.output.shape or written_dtype != self.output.dtype:
             graph.final_steps.append(self._as_output)
         return graph
@@ -404,10 +421,11 @@ def _takes_options(problem: Problem, gpu: Gpu, precision: Precision) -> bool:
 def lower(problem: Problem, gpu: Gpu) -> Iterator[Description]:
     """Yields the one graph, if the GPU has a kernel for q, k and v as they are."""
     q, k, v = problem.factors
+    # It is 16 bits, FP8 or MXFP8, or None for types that no kernel takes.
     precision = precision_of(q, k, v)
     if precision is None or not gpu.has(_NODES[precision].needs):
         return
-    multiple = _NODES[precision].head_multiple
-    heads_fit = q.shape[3] % multiple == 0 and v.shape[3] % multiple == 0
+    head_size_multiple = _NODES[precision].head_multiple
+    heads_fit = q.shape[3] % head_size_multiple == 0 and v.shape[3] % head_size_multiple == 0
     if heads_fit and _takes_options(problem, gpu, precision):
         yield _AttentionGraph(problem, gpu, precision).described()

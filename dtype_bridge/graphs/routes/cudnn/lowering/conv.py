@@ -120,6 +120,7 @@ class _ConvGraph:
         strides = self._spatial(options.stride, of_height=1)
         pre_padding = self._spatial(options.padding, of_height=0)
         if conv.transposed:
+            # `output_padding` goes into the input's size, so both ends are padded alike.
             image = self._lengthened(image, strides)
             post_padding = pre_padding
         else:
@@ -153,6 +154,8 @@ class _ConvGraph:
         if in_memory_order.is_contiguous():  # The two orders agree.
             return output
 
+        # cuDNN fills a contiguous buffer with its axes in memory order, such as [N, H, W, C]. This
+        # step turns that into the output's shape and memory format.
         def reorder(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
             y, *amax = buffers  # There is one amax, or none.
             y = y.permute(inverse(order)).reshape(output.shape)
@@ -197,6 +200,8 @@ class _ConvGraph:
             value = graph.node("add", value, self._vector("bias", conv.bias, axis=1))
         written = self._written_output()
         value = epilogue.add_activation(graph, conv.options, value)
+        # This declares the output and any amax, and adds the nodes that quantize, if it is
+        # quantized.
         epilogue.add_outputs(graph, value, port, conv.options, written, conv.out_scale)
         return graph
 
@@ -227,6 +232,7 @@ def _tensor_cores(conv: _Convolution, gpu: Gpu) -> Ability | None:
     if has_zero_point(x) or has_zero_point(w):
         return None
     image_axes = range(1 - w.ndim, 0)  # The channels and the spatial axes, from the end.
+    # It is Ability.FP8 or Ability.INT8, or None if the scales vary along these axes.
     cores = tensor_cores_for(x, image_axes)
     if cores is None or cores is not tensor_cores_for(w, _summed_axes(conv)):
         return None
@@ -252,6 +258,9 @@ def add_scaled_sums(
 
     `names` are those of x and w. If the operands have to be upcast, the graph's `upcast` and
     `reason` are set to say so.
+
+    x and w are upcast unless they are floats of 16 bits or more, or the GPU's tensor cores take
+    their codes. `output` has the result's shape.
     """
     conv = _Convolution(
         options, transposed=False, x=x, w=w, bias=None, out_scale=None, output=output, names=names
@@ -270,7 +279,11 @@ def add_scaled_sums(
 
 
 def _graphs(conv: _Convolution, gpu: Gpu) -> Iterator[Description]:
-    """Yields the graph on the operands as they are if there is one, and then those that upcast."""
+    """Yields the graph on the operands as they are if there is one, and then those that upcast.
+
+    To upcast is to dequantize with torch first. High-precision operands need none of that, and an
+    int32 output allows none.
+    """
     w = conv.w.sample
     factors = [conv.x.sample, w]
     dtype = compute_dtype(factors)
@@ -285,7 +298,7 @@ def _graphs(conv: _Convolution, gpu: Gpu) -> Iterator[Description]:
     reason = why_emulated(factors)
     summed_axes = _summed_axes(conv)
     # A common mistake is a scale for each row along the wrong axes, so the reason gets a hint.
-    is_by_row = isinstance(w, QuantizedTensor) and w.scheme.block == (-1,)
+    is_by_row = isinstance(w, QuantizedTensor) and w.scheme.block == (-1,)  # -1: a whole row.
     if is_by_row and tensor_cores_for(w, summed_axes) is None:
         reason += f" For one scale on each output channel, quantize with axis={summed_axes}."
     conv = conv._replace(x=upcast(conv.x, dtype), w=upcast(conv.w, dtype))
@@ -293,7 +306,10 @@ def _graphs(conv: _Convolution, gpu: Gpu) -> Iterator[Description]:
 
 
 def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
-    """Returns the problem's graphs. Unless they are `fused`, they give the bare sums."""
+    """Returns the problem's graphs. Unless they are `fused`, they give the bare sums.
+
+    The bare sums have the operands' scales applied, but no bias, activation, amax or quantizing.
+    """
     assert isinstance(problem.operator, Conv)
     x, w, bias, out_scale = staged_operands(problem.samples)
     output = problem.outputs[0]
