@@ -106,13 +106,14 @@ def normalize_axis(axis: int | Sequence[int], rank: int, scheme: Scheme) -> Axis
     rank = max(rank, 1)  # A scalar is held as a vector.
     items = axis if isinstance(axis, Sequence) else [axis]
     try:
-        given = [operator.index(item) for item in items]
+        given_axes = [operator.index(item) for item in items]
     except TypeError:
         # The check below refuses it.
-        given = []
-    # An axis out of range is left out, so the next line catches it as it does a repeated one.
-    axes = [number % rank for number in given if -rank <= number < rank]
-    if not given or len(set(axes)) != len(given):
+        given_axes = []
+    # An axis out of range is left out. Then, as with a repeated one, there are fewer distinct axes
+    # than were given.
+    axes = [number % rank for number in given_axes if -rank <= number < rank]
+    if not given_axes or len(set(axes)) != len(given_axes):
         raise ArgumentError(f"axis={axis!r} does not name distinct axes of a {rank}-D tensor.")
     # A 2-D block needs two axes. If only one was named, the last of the others holds its rows:
     # in a 3-D tensor, axis 2 becomes (1, 2), and axis 0 becomes (2, 0).
@@ -198,7 +199,10 @@ def layout_of(
     The kernels see [batch, rows, columns], with the quantized axis as the columns.
     `tile_batch_dims` is how many leading axes form that batch, in which each matrix gets its own
     tiles of swizzled scales. For values [E, N, K], 1 gives [E, N, K] and 0 gives [1, E x N, K].
-    None takes the default.
+    None takes all axes before a matrix's, or none if the scheme has no blocks.
+
+    `batch_dims` is how many leading axes hold tensors that each have their own tensor-level scale.
+    Those axes are always part of the batch.
 
     `memory` lists the axes from the largest stride to the smallest. It becomes the order of the
     kernels only for 8-bit codes under a single scale, where any order works.
@@ -207,6 +211,7 @@ def layout_of(
     axes = axes_of(axis)
     bits = format_of(scheme.element).bits
     identity_order = list(range(len(shape)))
+    # The kernels' order of axes has the quantized ones last.
     order = [dim for dim in identity_order if dim not in axes] + list(axes)
 
     batch_rank = tile_batch_dims
@@ -259,6 +264,7 @@ def tile_batch_dims_for(swizzle: object, shape: Sequence[int], scheme: Scheme, a
         if swizzle.strip().lower() != "rows":
             raise ArgumentError(f'swizzle is True, False or "rows", not {swizzle!r}.')
         return 0
+    # Of the axes that are not quantized, the last holds a matrix's rows. A vector has none.
     other_sizes = [size for dim, size in enumerate(shape) if dim != axis]
     if not other_sizes:
         return 0

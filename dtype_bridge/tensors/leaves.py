@@ -27,8 +27,13 @@ def leaves_of(q: QuantizedTensor) -> list[Tensor]:
 def from_leaves(
     spec: QuantizedSpec, leaves: Iterator[Tensor], links: Links | None = None
 ) -> QuantizedTensor:
-    """Builds a tensor from the next leaves, as many as its scheme has."""
+    """Builds a tensor from the next leaves, as many as its scheme has.
+
+    `spec` gives its scheme, shape and axis, and `links` any gradient or shared scales. The leaves
+    are viewed in the scheme's dtypes, with no copy and no check.
+    """
     scheme = spec.scheme
+    # `holder` gives the torch dtype that a format is stored in.
     code_dtype = holder(format_of(scheme.element))
     scale_dtype = holder(format_of(scheme.scale))
     data = next(leaves).view(code_dtype)

@@ -80,6 +80,7 @@ def _with_shape_of_codes(q: Quantized) -> Quantized | None:
     axes = [axis + added_axes for axis in axes_of(q.axis)]
     if min(axes) < 0:
         return None
+    # The shape is that of the codes, except that they count the packed axis in bytes.
     new_packed_axis = axes[-1]
     bits = format_of(q.scheme.element).bits
     old_code_count = old_shape[packed_axis_of(q)]
@@ -124,6 +125,7 @@ def _fitted_to_leaves(q: Quantized, may_be_cut: bool) -> Quantized:
         # the tensor that carries the gradient, follows them.
         return q._with_proxy([q], lambda proxy: proxy.to(data.device))
 
+    # The codes give the new shape, and the scales have to have the shapes that go with it.
     fitted = _with_shape_of_codes(q)
     if fitted is not None and _parts_agree(fitted):
         if not may_be_cut:

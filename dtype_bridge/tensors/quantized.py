@@ -108,6 +108,7 @@ class QuantizedTensor(QuantizedBase):
         swizzled: bool = False,
         scale_layout: str | None = None,
     ) -> None:
+        # Check the codes, and work out the shape of the values from them.
         scheme = as_scheme(scheme)
         element = format_of(scheme.element)
         data = checked_codes(data, element)
@@ -133,6 +134,7 @@ class QuantizedTensor(QuantizedBase):
             if scale_layout is None and scale.shape != layout.scale_shape(swizzled=True):
                 scale = in_tile_order(scale)
 
+        # Check each part against the layout, and that the scheme has just the parts given.
         owner = f"{scheme} values of shape {tuple(shape)}"  # For error messages.
         packed_data_shape = layout.data
         check_shape(data, packed_data_shape, "data", owner)
@@ -225,7 +227,10 @@ class QuantizedTensor(QuantizedBase):
         return scale_layouts.scales_as(self, layout)
 
     def to_fnuz(self) -> "QuantizedTensor":
-        """Returns the same values with e4m3fnuz elements, which AMD's GPUs multiply."""
+        """Returns the same values with e4m3fnuz elements, which AMD's GPUs multiply.
+
+        If the scales are 8-bit floats other than E8M0, the result always has a global scale.
+        """
         old_scheme = self.scheme
         if old_scheme.element != DataType.FLOAT8_E4M3FN:
             raise ArgumentError(f"to_fnuz() converts e4m3fn elements, and {old_scheme} has others.")
@@ -279,7 +284,9 @@ class QuantizedTensor(QuantizedBase):
         fields["scheme"] = Scheme(**fields["scheme"])
         shared = tuple(fields.pop("shared", ()))
         QuantizedTensor.__init__(self, **fields)
-        if shared:  # It is a view, and these fields also scale values outside it.
+        # `shared` names the scales of a view that also serve values outside it. The dataclass is
+        # frozen, so plain assignment would raise.
+        if shared:
             object.__setattr__(self, "_links", Links(shared=shared))
 
 

@@ -93,18 +93,19 @@ def request_for(
 ) -> Request:
     """Checks the arguments of a call, and returns its layout, job and outputs' types.
 
-    `memory` is the order of the input's axes in memory, or None if it is contiguous.
+    `shape` and `dtype` are the input's, and `memory` is the order of its axes in memory, or None if
+    it is contiguous. `stochastic` says how it is rounded. The rest are the arguments of `quantize`.
     """
     scheme = as_scheme(scheme)
     high_precision_dtype(dtype, "x")  # It raises unless x is a float of 16 bits or more.
     axis = normalize_axis(axis, len(shape), scheme)
     check_batch_dims(batch_dims, axis)
     rule = scale_rule_for(scheme, scale_rule, stochastic)
-    swizzled_batch_rank = None  # How many leading axes hold matrices that are swizzled one by one.
+    tile_batch_dims = None  # How many leading axes hold matrices that are swizzled one by one.
     if swizzle:
         # Each tensor of a batch gets its own tiles, but the last two axes always form a matrix.
         least_rank = min(batch_dims, len(shape) - 2)
-        swizzled_batch_rank = max(tile_batch_dims_for(swizzle, shape, scheme, axis), least_rank)
+        tile_batch_dims = max(tile_batch_dims_for(swizzle, shape, scheme, axis), least_rank)
     # `batch_dims` gives each tensor of a batch its own scale, so block scales alone ignore it.
     has_tensor_level_scale = scheme.global_scale or not scheme.block
     layout = layout_of(
@@ -112,7 +113,7 @@ def request_for(
         scheme,
         axis,
         batch_dims=batch_dims if has_tensor_level_scale else 0,
-        tile_batch_dims=swizzled_batch_rank,
+        tile_batch_dims=tile_batch_dims,
         memory=None if stochastic else memory,  # The noise follows the index, not the address.
     )
     job = layout.job(scheme, rule, find_global=scheme.global_scale, swizzled=bool(swizzle))
@@ -125,6 +126,7 @@ def request_for(
         layout,
         job,
         data_shape=layout.arranged(layout.data),
+        # `holder` gives the torch dtype that a format is stored in.
         data_dtype=holder(format_of(scheme.element)),
         scale_shape=scale_shape,
         scale_dtype=holder(format_of(scheme.scale)),
@@ -154,9 +156,9 @@ def _number_as_tensor(number: SupportsFloat, record: Format, like: Tensor, role:
 def _as_stored(given: Tensor, record: Format, role: str) -> Tensor:
     """Returns a caller's scales or zero points as the kernels read them: float32 or uint8 codes.
 
-    For a format of 8 bits or fewer, a tensor of uint8 or of the format's own dtype is taken as
-    codes, and any other as values. On the CPU, a scale that is not positive, or is infinite, is
-    refused.
+    `record` is their format, and `role` names them in errors. For a format of 8 bits or fewer, a
+    tensor of uint8 or of the format's own dtype is taken as codes, and any other as values. On the
+    CPU, a scale that is not positive, or is infinite, is refused.
     """
     is_stored_as_codes = record.bits <= 8
     unrounded = None  # Unless the caller gave codes.
@@ -178,7 +180,11 @@ def _as_stored(given: Tensor, record: Format, role: str) -> Tensor:
 
 
 def _broadcastable(given: Tensor, grid: Sequence[int], role: str) -> Tensor:
-    """Returns a caller's tensor in a shape that expands to the grid. [N] also fits [N, 1]."""
+    """Returns a caller's tensor in a shape that expands to `grid`, or raises. `role` names it.
+
+    It may be one number, or the grid without its axes of size 1, as [N] is for [N, 1]. Otherwise it
+    needs every axis of the grid, each with that size or with 1.
+    """
     if given.numel() == 1:
         return given.reshape(())
     if list(given.shape) == [size for size in grid if size != 1]:
@@ -249,14 +255,16 @@ def _checked_given_scales(scheme: Scheme, options: ScaleOptions) -> ScaleOptions
 def _buffers_with_given_scales(
     x: Tensor, request: Request, batch_dims: int, options: ScaleOptions
 ) -> tuple[Buffers, Job]:
-    """Returns the kernels' buffers, with any scales fixed beforehand filled in, and their job.
+    """Returns the kernels' buffers for `x`, with the scales of `options` filled in, and their job.
 
-    The job finds only the scales that were not given. Codes of every kind are held as uint8.
+    The job finds only the scales that were not given. A global scale has the first `batch_dims`
+    axes of `x`. Codes of every kind are held as uint8.
     """
     scheme = request.spec.scheme
     layout = request.layout
     job = request.job
     given = _checked_given_scales(scheme, options)
+    # `_scale_buffer` gives a copy of what was given, or else room for the kernel to fill.
     if job.swizzled and given.scale is None:  # The kernel writes the tiles itself.
         scales = x.new_empty(request.scale_shape, dtype=torch.uint8)
     else:  # `layout.grid` is the shape of the unswizzled scales.
@@ -303,7 +311,9 @@ def scaled_and_rounded(
 ) -> Quantized:
     """Quantizes `x`, and returns a `cls`. The other arguments are those of `quantize`.
 
-    Every layer with dynamic activations calls this, so it makes few calls.
+    It works out the layout, puts `x` in the kernels' order of axes, runs the kernel, and puts the
+    results back in the order of `x`. Every layer with dynamic activations calls this, so it makes
+    few calls.
     """
     check_tensor(x, "x")
     seed = options.seed
@@ -332,9 +342,10 @@ def scaled_and_rounded(
     # A plain layout keeps the axes of x in their order.
     kernel_input = x if is_contiguous and layout.is_plain else layout.to_kernel(x)
 
+    # The general path serves tracing, swizzling, batches, given scales and empty tensors.
     is_usual_call = is_eager and not (swizzle or batch_dims or options.fixes_scales)
     if not is_usual_call or x.numel() == 0:
-        # The general path. Its buffers hold bytes, which are then viewed in their own dtypes.
+        # The general path's buffers hold bytes, which are then viewed in their own dtypes.
         buffers, job = _buffers_with_given_scales(x, request, batch_dims, options)
         backends.quantize(buffers._replace(values=kernel_input, seed=seed), job)
         assert buffers.scale is not None
@@ -356,6 +367,7 @@ def scaled_and_rounded(
         data = layout.from_kernel(data)
         scales = scales if swizzle else layout.from_kernel(scales)
         zero_points = None if zero_points is None else layout.from_kernel(zero_points)
+    # Links tie the result to x: by the gradient, and by the memory format.
     links = None if proxy is None else Links(proxy)
     if x.dim() > 2 and not (is_contiguous and layout.is_plain):
         # The codes may lie in another order than x did, so its memory format is noted.

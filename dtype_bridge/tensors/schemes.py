@@ -50,9 +50,11 @@ class Scheme:
         global_scale: bool = False,
         zero_point: bool = False,
     ) -> None:
+        """Checks that the formats, the block and the two flags go together, or raises."""
         element_format = format_of(element)
         scale_format = format_of(scale)
         block_sizes = _block_sizes(block)
+        # `is_scale` marks an unsigned float, such as E8M0.
         if (
             not is_low_precision(element_format)
             or element_format.is_scale
@@ -77,6 +79,7 @@ class Scheme:
             raise ArgumentError(
                 f"{element_format.name} holds no negative value. Pass zero_point=True."
             )
+        # The dataclass is frozen, so plain assignment would raise.
         object.__setattr__(self, "element", element_format.data_type)
         object.__setattr__(self, "block", block_sizes)
         object.__setattr__(self, "scale", scale_format.data_type)
@@ -152,14 +155,16 @@ def as_scheme(scheme: object) -> Scheme:
             raise UnknownTypeError(
                 f"Unknown scheme {scheme!r}. {suggest(key, [*PRESETS, *FORMATS])}"
             )
+    # It is a dtype. An unsigned integer needs a zero point to hold negative values.
     element = format_of(scheme)
     return Scheme(element.name, zero_point=element.kind == "int" and not element.is_signed)
 
 
 def scale_rule_for(scheme: Scheme, rule: str | None, stochastic: bool = False) -> str:
-    """Returns the rule to use, checked against those that the scheme's scale type has.
+    """Returns the rule by which scales are rounded, and refuses one that their format lacks.
 
-    None asks for the default, which may differ under `stochastic` rounding.
+    A `rule` of None asks for the default. Under `stochastic` rounding that is "up", if the scheme
+    has 8-bit scales or zero points.
     """
     scale_format = format_of(scheme.scale)
     if stochastic and rule is None and (scale_format.bits == 8 or scheme.zero_point):

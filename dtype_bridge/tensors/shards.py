@@ -79,6 +79,7 @@ def with_whole_scales(x: Tensor, scheme: Scheme, cuts: Cuts, options: ScaleOptio
     if options.scale is not None:  # The caller has fixed the scales.
         return options
     x = x.detach()
+    # First the global scale, which covers all shards.
     if scheme.global_scale and options.global_scale is None:
         # NaN and the infinities become 0, as they have no say in a global scale.
         extremes = whole_extremes(x.nan_to_num(0, 0, 0), cuts)
@@ -86,7 +87,8 @@ def with_whole_scales(x: Tensor, scheme: Scheme, cuts: Cuts, options: ScaleOptio
             QuantizedTensor, extremes, scheme, axis=-1, batch_dims=0, options=options
         )
         options = options._replace(global_scale=quantized_extremes.global_scale)
-    # An extent of -1 says that one scale covers the whole axis.
+    # Then the scales that cover a whole axis, which an extent of -1 marks. They span ranks if that
+    # axis is among `cuts.axes`, the sharded ones.
     extents = block_extents(x.shape, scheme, normalize_axis(-1, x.dim(), scheme))
     spans_ranks = any([axis is not None and extents[axis] == -1 for axis in cuts.axes])
     if not spans_ranks:  # Each rank finds its own block scales.

@@ -91,6 +91,7 @@ def in_tile_order(tiles: Tensor) -> Tensor:
         is_in_order_already = shape[2:] == _TILE_SHAPE and tiles.is_contiguous()
         if not is_in_order_already:
             return tiles.permute(2, 4, 0, 1, 3)  # The same order, with no batch axis.
+    # Axes of size 1 and expanded axes say nothing about the order.
     sizes_and_strides = zip(shape, tiles.stride(), strict=True)
     strides = [stride for size, stride in sizes_and_strides if size > 1 and stride != 0]
     # In a view that is not permuted, the strides never grow from one axis to the next.
@@ -104,7 +105,11 @@ def in_tile_order(tiles: Tensor) -> Tensor:
 
 
 def unswizzle_scales(scales: Tensor, shape: Sequence[int]) -> Tensor:
-    """Returns the plain grid of this `shape`, from tiles that are flat, atoms or in any shape."""
+    """Undoes `swizzle_scales`: returns the plain grid of `shape` `[..., rows, columns]`.
+
+    The tiles may be flat, be CUTLASS's view of atoms, or have any shape that holds their bytes in
+    order. The padding is dropped.
+    """
     codes = _bytes(scales)
     if tuple(codes.shape) != swizzled_shape(shape):
         codes = in_tile_order(codes)  # It may be CUTLASS's permuted view of the atoms.

@@ -71,8 +71,9 @@ def in_two_passes(
 ) -> BothWays:
     """Quantizes each direction in turn, for any scheme and device. `in_one_pass` has to agree.
 
-    `seeds` holds one for each direction. With `cuts`, x is one rank's part of a matrix, and gets
-    the scales of the whole.
+    Without `wants_columns`, the second result is None. `seeds` holds one for each direction, for
+    stochastic rounding, or is None. With `cuts`, x is one rank's part of a matrix, and gets the
+    scales of the whole.
     """
     by_rows = _one_way(x, job, _seed_of(seeds, direction=0), cuts)
     if not wants_columns:
@@ -110,8 +111,12 @@ def _specs(x: Tensor, job: TwoWayJob, wants_columns: bool) -> list[QuantizedSpec
 
 
 def _empty_leaves(spec: QuantizedSpec, x: Tensor) -> list[Tensor]:
-    """Returns room for the codes, scales and any global scale, laid out as kernels read them."""
+    """Returns room for the codes, scales and any global scale, laid out as kernels read them.
+
+    `spec` describes one direction's result, and `x` gives only the device.
+    """
     scheme = spec.scheme
+    # With `tile_batch_dims=0`, the scales of all rows are swizzled as one matrix.
     layout = layout_of(spec.shape, scheme, spec.axis, tile_batch_dims=0 if spec.swizzled else None)
     data = x.new_empty(layout.data, dtype=torch.uint8)  # `layout.data` is a shape in bytes.
     if scheme.scale != DataType.FLOAT32:  # 8-bit scales are held as bytes.
@@ -187,11 +192,12 @@ def _run(
     direction_buffers = []
     outputs: list[Tensor] = []
     for direction, spec in enumerate(_specs(x, job, wants_columns)):
-        leaves = _empty_leaves(spec, x)
-        data, scale = leaves[:2]
-        global_scale = leaves[2] if spec.scheme.global_scale else None
+        # They are allocated here, and filled in below.
+        tensors = _empty_leaves(spec, x)
+        data, scale = tensors[:2]
+        global_scale = tensors[2] if spec.scheme.global_scale else None
         direction_buffers.append(OneWay(data, scale, global_scale, _seed_of(seeds, direction)))
-        outputs += leaves
+        outputs += tensors
     if not _try_kernel(x, direction_buffers, job):
         _fill_without_kernel(x, direction_buffers, job)
     return outputs

@@ -110,13 +110,18 @@ class _Roundings(NamedTuple):
         return dead_kernels.gross_faults(result)
 
     def bound(self, a: Tensor, b: Tensor, exact: Tensor) -> Tensor:
-        """Returns how far each value of a right product may be from the exact one."""
+        """Returns how far each value of a right product may be from `exact`, which is a @ b.
+
+        It adds up the errors of the sums, of any rounding of the operands, and of the output's
+        format.
+        """
         if self.output.kind == "int":  # Integer sums are exact.
             return torch.zeros_like(exact)
         sum_error = self.relative_sum_error(a.shape[-1]) * (a.abs() @ b.abs())
         if self.upcast is not None:
             # Rounding each operand gives errors that partly cancel, so they grow as a sum with
             # random signs does. Rounding a scale changes all terms alike, in proportion to `exact`.
+            # `typical_sums` is the size of such a sum: the root of its squared terms' total.
             random_part = 3 * dead_kernels.typical_sums(a, b)  # The 3 is a margin for outliers.
             sum_error += self.upcast.eps * (random_part + exact.abs())
         # Rounding to the output's format adds at most half of its spacing at this size.
@@ -124,7 +129,11 @@ class _Roundings(NamedTuple):
         return sum_error + output_step / 2
 
     def misses(self, c: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns a mask of where c is further from a @ b than the bound, and that product."""
+        """Returns a mask of where c is further from a @ b than the bound, and that product.
+
+        Values past the output's range count as its largest. NaN is right where the product is not
+        finite.
+        """
         exact = a @ b
         bound = self.bound(a, b, exact).nan_to_num(0, 0, 0)  # NaN and infinities become 0.
         largest = self.output.max  # Past it, the output may saturate or overflow.
@@ -159,8 +168,9 @@ def _misread_operands(
             if left is not true_a or right is not true_b:
                 yield cause, left, right
 
+    # First the mistakes in reading one operand, then exchanged scales, then sums that stop early.
     for cause, misread in mistakes.MISREADINGS.items():
-        # False makes the mistake, where True would undo it.
+        # `misread` yields the operand as each form of the mistake reads it. False is `undo`.
         wrong_a = () if reading_a is None else misread(reading_a, False)
         wrong_b = () if reading_b is None else misread(reading_b, False)
         yield from in_either_or_both(cause, wrong_a, wrong_b)
@@ -179,14 +189,16 @@ def _cause_of_product(
     wrong: Tensor,
     allowed: _Roundings,
 ) -> str | None:
-    """Returns the usual mistake that gives c, or None. `wrong` marks the wrong values of c.
+    """Returns the usual mistake under which a @ b comes out as c, or None.
 
-    A small sample, from the first wrong value on, rules most mistakes out.
+    `wrong` marks the wrong values of c, and `allowed` is the roundings that a right product may
+    contain. A small sample, from the first wrong value on, rules most mistakes out.
     """
     *_, row, column = _first_index(wrong)
     rows = slice(row, row + _SAMPLE)
     columns = slice(column, column + _SAMPLE)
     for cause, left, right in _misread_operands(a, b):
+        # `misses` gives a mask of where c is too far from the mistaken product, and that product.
         sample_misses, sample_product = allowed.misses(
             c[..., rows, columns], left[..., rows, :], right[..., columns]
         )
@@ -227,6 +239,7 @@ def assert_product(
         raise ArgumentError(f"The batches of a and b do not broadcast: {error}") from error
     if tuple(c.shape) != shape:
         raise Mismatch(f"c has shape {tuple(c.shape)}, but the product has {shape}.")
+    # Compare each value with the float64 product. `info` gives a tensor's or a dtype's format.
     roundings = _Roundings(info(c), accumulator_bits, None if upcast is None else info(upcast))
     actual = exact_values(c)
     left = exact_values(a)
@@ -296,6 +309,7 @@ def assert_quantized(q: QuantizedTensor, x: object, *, check_scales: bool = True
         return as_tensor(rounding.misrounded(reading, original_array))
 
     with np.errstate(all="ignore"):
+        # Three checks follow: of each value's code, of each block's scale, and of the global scale.
         if (wrong := misrounded(reading)).any():
             nearest = as_tensor(rounding.nearest_values(reading, original_array))
             cause = _cause_of_quantizing(reading, wrong, misrounded)
@@ -307,6 +321,7 @@ def assert_quantized(q: QuantizedTensor, x: object, *, check_scales: bool = True
         if check_scales and wrong.any():
             rule = "have a global scale under which their blocks' scales overflow or underflow"
             raise _mismatch(wrong, reading.values(), original, rule, cause=None)
+    # Under scales that are far too large, even the nearest codes hold nothing of x.
     _assert_not_all_lost(reading.values(), original)
 
 
@@ -323,6 +338,7 @@ def assert_equal(q: QuantizedTensor, other: QuantizedTensor) -> None:
     reading = reading_of(q)
     expected = exact_values(other)
 
+    # The default tolerance is two of float32's last places.
     def differing(reading: Reading, tolerance: float = 2.0**-22) -> Tensor:
         return ~torch.isclose(reading.values(), expected, rtol=tolerance, atol=0, equal_nan=True)
 

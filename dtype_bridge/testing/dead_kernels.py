@@ -104,6 +104,7 @@ def _missing_outputs(weighted_error: Tensor, weighted_exact: Tensor) -> Iterator
     def tile_sums(values: Tensor) -> Tensor:
         """Returns the sum of each tile."""
         matrices = values.reshape(-1, 1, *values.shape[-2:])
+        # With a divisor of 1, pooling sums. `ceil_mode` keeps the partial tiles at the edges.
         return functional.avg_pool2d(matrices, _TILE_SIDE, ceil_mode=True, divisor_override=1)
 
     energy = tile_sums(weighted_exact.square())
@@ -143,7 +144,9 @@ def _missing_terms(
 ) -> Iterator[GrossFault]:
     """Yields a certain fault for each tile of K whose terms the sums lack.
 
-    Yields an uncertain one if neither the fit nor the bounds could detect a missing median tile.
+    A tile of K is 32 consecutive terms of every sum. `weights` are the factors that made
+    `weighted_error`. Yields an uncertain fault if neither the fit nor the bounds could detect that
+    the tile of median size is missing.
     """
     tiles = list(_tiles_of_k(product, weighted_error, weights))
     median = sorted(tiles)[len(tiles) // 2]  # By size, which is their first field.

@@ -109,6 +109,7 @@ def scales_of(q: QuantizedTensor) -> Values:
     # flattened into the rows of one matrix.
     batch_rank = scales.ndim - 1
     rows = math.prod(grid[batch_rank:])
+    # `tile_offsets` has each scale's place among a matrix's bytes, as [rows, columns].
     plain = scales[..., tile_offsets(rows, columns)].reshape(*grid, columns)
     return np.moveaxis(plain, -1, quantized_axes(q)[-1])
 

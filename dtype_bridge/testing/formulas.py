@@ -57,8 +57,9 @@ def attention(
 ) -> Tensor:
     """Returns the attention of [batch, heads, sequence, size], where k and v may have fewer heads.
 
-    If `is_causal`, query i sees the keys up to i, and with a `window` only that many of them.
-    `sinks` has a score for each head, which takes part in the softmax and has no value.
+    If `is_causal`, query i sees the keys up to i, and with a `window` only the last that many of
+    them. `softcap` bounds the scores smoothly. `sinks` [heads] has a score for each head, which
+    takes part in the softmax and has no value.
     """
     queries_per_kv_head = q.shape[1] // k.shape[1]
     k = k.repeat_interleave(queries_per_kv_head, 1)
@@ -70,6 +71,7 @@ def attention(
         is_seen = torch.ones_like(scores, dtype=torch.bool).tril()
         is_seen = is_seen if window is None else is_seen.triu(1 - window)
         scores = scores.masked_fill(~is_seen, -math.inf)
+    # The softmax is written out, so that the sinks can join its denominator.
     log_total = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:
         log_total = log_total.logaddexp(sinks[:, None, None])

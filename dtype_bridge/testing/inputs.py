@@ -89,9 +89,9 @@ def _block_count(size: int, extent: int) -> int:
 def _operand(
     scheme: Scheme, shape: tuple[int, int], global_scale: float, generator: np.random.Generator
 ) -> QuantizedTensor:
-    """Returns a matrix with every code, and with blocks along its rows.
+    """Returns a matrix of random codes and varied scales, with blocks along its rows.
 
-    `global_scale` is used only if the scheme has one.
+    Each finite code occurs about equally often. `global_scale` is used only if the scheme has one.
     """
     element = info(scheme.element)
     # The block (32,) is 1 x 32, and (128, 128) stays as it is. -1 spans a whole axis.
@@ -102,12 +102,12 @@ def _operand(
     zero_point = None
     if scheme.zero_point:
         zero_point = _every_code(element, grid, generator).reshape(scale_shape)
-    outer_scale = None
+    global_scale_tensor = None
     if scheme.global_scale:
-        outer_scale = torch.tensor(global_scale, dtype=torch.float32, device="cpu")
+        global_scale_tensor = torch.tensor(global_scale, dtype=torch.float32, device="cpu")
     data = pack(_every_code(element, shape, generator), element.bits)
     return QuantizedTensor(
-        data, scale, scheme, global_scale=outer_scale, zero_point=zero_point, shape=shape
+        data, scale, scheme, global_scale=global_scale_tensor, zero_point=zero_point, shape=shape
     )
 
 

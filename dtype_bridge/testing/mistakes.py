@@ -44,7 +44,8 @@ class _ScaleBuffer(NamedTuple):
 def _buffer(layout: str, grid: tuple[int, ...]) -> _ScaleBuffer:
     """Returns where a layout keeps each scale of a grid: one padded matrix after another.
 
-    `layout` is "plain", "padded", "128x4" or "8x4". Only "plain" has no padding.
+    `grid` is the shape [..., rows, blocks]. The layout "plain" is row-major. "padded" is too, but
+    is padded to multiples of 128 x 4. "128x4" and "8x4" are stored in whole tiles of that shape.
     """
     *batch, rows, blocks = (1, *grid)  # The 1 makes a vector one row.
     tile_rows = 8 if layout == "8x4" else 128
@@ -80,6 +81,7 @@ def _reread(
 
     `source` is `reading` itself, unless the kernel was handed the other operand's scales.
     """
+    # Write the scales to a flat memory at one layout's offsets, and read at the other's.
     source_scales = _blocks_last(source)
     written_buffer = _buffer(written_as, source_scales.shape)
     read_buffer = _buffer(read_as, _blocks_last(reading).shape)
@@ -105,6 +107,8 @@ def _misread_layouts(*pairs: tuple[str, str]) -> Callable[[Reading, bool], Itera
         if not _has_block_scales(reading):
             return
         for written_as, read_as in pairs:
+            # Undoing swaps the layouts. A scale that then comes from padding is unknown. The
+            # mistake itself is tried with unknown memory past the buffer, and with zeros.
             if undo:
                 yield _reread(reading, reading, read_as, written_as, padding=np.nan)
             else:

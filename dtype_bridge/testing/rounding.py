@@ -116,9 +116,10 @@ def misscaled(reading: Reading, x: Values) -> Mask:
     element = info(reading.q.element_type)
     scale_format = info(reading.q.scheme.scale)
     ideal_scales = _ideal_scales(reading, x)
-    most_clipped = ideal_scales / _most_clipping(element, scale_format)
+    # The smallest scale that a usual rule picks. It clips the block's largest values the most.
+    least_usual = ideal_scales / _most_clipping(element, scale_format)
     # The margins allow for float32's rounding, and for a scale that was rounded to a subnormal.
-    least_allowed = most_clipped * (1 - _TIE_WIDTH) - scale_format.smallest_subnormal
+    least_allowed = least_usual * (1 - _TIE_WIDTH) - scale_format.smallest_subnormal
     # Rounding up at most doubles a scale, and a tiny one may be held at the format's low end.
     most_allowed = np.maximum(2 * ideal_scales * (1 + _TIE_WIDTH), 2 * scale_format.smallest_normal)
     is_right = (least_allowed <= reading.scales) & (reading.scales <= most_allowed)
@@ -137,6 +138,7 @@ def has_wrong_global_scale(reading: Reading, x: Values) -> Mask:
     scale_format = info(q.scheme.scale)
     if q.global_scale is None:
         return np.zeros(x.shape, dtype=np.bool_)
+    # The unrounded scale that each block needs under this global scale, and each tensor's largest.
     ideal_scales = np.nan_to_num(_ideal_scales(reading, x), nan=0, posinf=0)
     largest = ideal_scales.max(axis=tuple(range(q.batch_dims, ideal_scales.ndim)), keepdims=True)
     is_too_large = largest > scale_format.max * (1 + scale_format.eps)

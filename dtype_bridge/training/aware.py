@@ -72,6 +72,7 @@ def _range_of_fused(
             weight_cuts = Cuts.of(weight.device_mesh, weight.placements)
             weight = weight.to_local()
         # Under FSDP's mixed precision, w has been cast already and this weight may not have been.
+        # `gathered` makes a DTensor whole, and leaves a local shard or a plain tensor as it is.
         values = _rotated_weight(gathered(weight).to(w.dtype), rotate)
         extremes.append(whole_extremes(values, weight_cuts).to(w.device))
     return torch.cat(extremes).float()
@@ -92,10 +93,12 @@ def _shared_scales(
 def forward_operands(
     x: Tensor, w: Tensor, caster: Caster, details: Details, fused_weights: Sequence[Tensor] = ()
 ) -> tuple[Operand, Operand]:
-    """Returns x and w, rotated and quantized as a converted layer would have them.
+    """Returns x [..., in] and w [out, in], rotated and quantized as in a converted layer.
 
-    x stays unquantized if the recipe has no input scheme. `fused_weights` are the other weights
-    that share a tensor-level scale with w in a checkpoint, as those of q, k and v may.
+    `caster` has the recipe's schemes, the GPU's abilities and how w is sharded. `details` has the
+    layer's static input scales, scale rule and rotation. x stays unquantized if the recipe has no
+    input scheme. `fused_weights` are the other weights that share a tensor-level scale with w in a
+    checkpoint, as those of q, k and v may.
     """
     recipe, hardware, weight_cuts = caster
     # Scales are swizzled only for tensor cores that multiply two block-scaled operands.

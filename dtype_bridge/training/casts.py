@@ -80,6 +80,7 @@ class Caster(NamedTuple):
 
         `seeds` make it round stochastically. With `cuts`, x is this rank's part of a matrix.
         """
+        # torch negates some views lazily, by a flag that the kernels would not see.
         x = x.detach().resolve_neg()
         scheme = job.scheme
         # Scales are local if each depends only on one rank's values. That is not so of a scale for

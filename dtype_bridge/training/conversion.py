@@ -55,6 +55,7 @@ def _obstacle(survey: Survey, name: str, entry: LayerPlan) -> str:
         return "experts are not trained in low precision"
     if kind_of(layer) not in (LINEAR, TRANSPOSED_LINEAR) or not entry.is_quantized:
         return "only quantized linear layers are trained in low precision"
+    # `original_class` is the layer's class before any earlier recipe replaced it.
     has_known_forward = is_known_class(original_class(layer))
     if not has_known_forward:
         return "it has a forward of its own"
@@ -77,18 +78,20 @@ def _warn_of_omissions(obstacles: Mapping[str, str], chosen_plan: Plan) -> None:
     names_by_obstacle["they are not layers"] = [*operators, *chosen_plan.caches]
     for obstacle, names in names_by_obstacle.items():
         if obstacle and names:
+            # `titles` lists names that differ only in numbers as one.
             warnings.warn(f"Not quantized, since {obstacle}: {titles(names)}.", stacklevel=3)
 
 
 def _settings(
     survey: Survey, entries: Mapping[str, LayerPlan], recipe: Recipe | None
 ) -> Iterator[tuple[str, LayerSettings]]:
-    """Yields each layer's name and settings.
+    """Yields the name of each layer in `entries`, and the settings that its `forward` will read.
 
     If `recipe` is None, each layer gets a quantization-aware recipe from the schemes of its entry.
     Raises ArgumentError if tensor parallelism has cut a layer inside a block.
     """
-    # Only in quantization-aware training do the layers of a group share a tensor-level scale.
+    # A group is layers, such as q, k and v, that share a tensor-level scale in a checkpoint. In
+    # training they do so only if it is quantization-aware.
     is_quantization_aware = recipe is None or recipe.gradient is None
     layers_by_group = defaultdict(list)
     for name, entry in entries.items():
@@ -99,8 +102,10 @@ def _settings(
         settings = LayerSettings(
             recipe=recipe or Recipe(entry.activations, entry.scheme, gradient=None),
             is_transposed=is_transposed,
+            # Its static input scales, scale rule and rotation.
             details=Details.of(entry),
             fused=tuple(layers_by_group.get(entry.group or "", ())),  # Empty if it has no group.
+            # How tensor parallelism shards its weight, or None.
             cut=cut_of(survey.layer(name), is_transposed),
         )
         if settings.cut is not None:
@@ -137,16 +142,18 @@ def convert(
         is_converted = bool(layer_plans_of(module))
         if is_converted:
             raise ArgumentError(f"{shown(name)} is converted for inference. Call models.restore.")
+    # Either way, a plan says which layers are wanted.
     if isinstance(recipe, Plan):
         if skip:
             raise ArgumentError("Give skip to models.plan: a Plan is already decided.")
-        check_fit(recipe, survey)
+        check_fit(recipe, survey)  # It raises unless the plan fits this model.
         chosen_plan = recipe
         common_recipe = None  # Each layer's entry gives it a recipe of its own.
     else:
         common_recipe = as_recipe(recipe)
         chosen_plan = plan(model, common_recipe.weight, skip)
 
+    # Of those, the layers with no obstacle are chosen.
     entries = {name: entry for name, entry in chosen_plan.layers.items() if name in survey.layers}
     obstacles = {name: _obstacle(survey, name, entry) for name, entry in entries.items()}
     chosen_entries = {
@@ -164,6 +171,7 @@ def convert(
         raise ArgumentError(f"The model has no linear layer that can be put on a recipe.{causes}")
     _warn_of_omissions(obstacles, chosen_plan)
 
+    # The settings are made first, since that may raise. Only then does the model change.
     settings_by_name = dict(_settings(survey, chosen_entries, common_recipe))
     with uninterrupted():  # Holds Ctrl-C back, so that it cannot leave the model half converted.
         restore(model)  # Takes off any earlier recipe.

@@ -63,6 +63,8 @@ def _indivisible_run(recipe: Recipe, is_input_axis: bool, rotate: int | None) ->
     No quantization block or rotation may span two ranks. With MXFP8 it is 32 along either axis.
     `rotate` is the size of the Hadamard rotation along the input axis, or None. A scheme's `block`
     has an extent for each axis that it spans: (32,), (128, 128), or () for one scale in all.
+
+    `is_input_axis` says whether the axis is the weight's input features, or else its outputs.
     """
     extents: tuple[int, ...]
     if is_input_axis:
@@ -131,9 +133,10 @@ class Trained(Derived):
         cut = cut_of(self, settings.is_transposed) or settings.cut
         weight_cuts = None
         if cut is not None:
+            # This raises if the shards split a block.
             check_cut(cut, settings.recipe, settings.details.rotate)
             weight_cuts = _out_by_in_cuts(cut)
-        w = weight_of(self)
+        w = weight_of(self)  # As [out, in].
 
         def product(local_x: Tensor, bias: Tensor | None) -> Tensor:
             # If x is a DTensor, `local_x` is this rank's shard, and needs the weight's shard.

@@ -84,6 +84,7 @@ class _QuantizedProducts(torch.autograd.Function):
         """
         x_rows, x_columns = caster.input(x, both=wants_dw)
         w_rows, w_columns = caster.weight(w, both=wants_dx)
+        # Each is saved as four plain tensors. Its spec has the scheme and shape that rebuild it.
         ctx.save_for_backward(*_to_save(x_columns), *_to_save(w_columns))
         ctx.x_spec = None if x_columns is None else x_columns._spec
         ctx.w_spec = None if w_columns is None else w_columns._spec
@@ -111,9 +112,11 @@ class _QuantizedProducts(torch.autograd.Function):
         dy_rows, dy_columns = caster.gradient(dy, both=wants_dw)
         dx = dw = None
         if wants_dx:
+            # `_product(a, b)` is a b^T, so this is dy (W^T)^T.
             w_columns = _restored(ctx.w_spec, saved[4:])
             dx = _product(dy_rows, w_columns, None, dy.dtype, caster.hardware)
         if wants_dw:
+            # This is dy^T (x^T)^T, which sums along the tokens.
             x_columns = _restored(ctx.x_spec, saved[:4])
             dw = _product(dy_columns, x_columns, None, ctx.weight_dtype, caster.hardware)
         dbias = dy.sum(0) if ctx.has_bias else None
@@ -165,6 +168,7 @@ def multiply(
 
     caster = Caster(recipe, hardware_of(x.device), cuts)
     if recipe.gradient is None:  # Quantization-aware training: autograd does the backward pass.
+        # They are x and w, quantized so that gradients pass straight through.
         operands = forward_operands(x, w, caster, details, fused_weights)
         y = functional.linear(*operands, bias)
         assert isinstance(y, Tensor)
@@ -173,6 +177,7 @@ def multiply(
         raise ArgumentError("vmap and torch.func take only a recipe with gradient=None.")
     x_matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])  # [tokens, in]
     if is_exporting():
+        # torch.export would lose the quantized backward pass, so this y refuses to have one.
         y = _exported_product(x_matrix, w, bias, caster)
     else:
         wants_dx = torch.is_grad_enabled() and x.requires_grad

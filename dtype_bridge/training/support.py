@@ -62,6 +62,7 @@ class Report(dict[str, LayerSupport]):
         self.unquantized: dict[str, str] = {}  # Each of the other layers, with the reason.
 
     def __repr__(self) -> str:
+        """Returns a table of each layer's products and casts, and then the unquantized layers."""
         rows = [["layer", "product", "status", "route", "launches", "staged bytes", "reason"]]
         texts = {name: repr(products) for name, products in self.items()}
         # `alike` groups layers that have equal texts and whose names differ only in numbers. It
@@ -126,7 +127,10 @@ def _quantized_graphs(
 
 
 def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[LayerSupport, Casts]:
-    """Returns how the GPU runs a layer's three products, and what their casts cost."""
+    """Returns how the GPU runs a layer's three products, and what their casts cost.
+
+    `gpu` is a name, a description, or None for the current one. `rows` is the number of tokens.
+    """
     empty = functools.partial(torch.empty, dtype=layer.dtype, device="meta")
     step = _StepTensors(
         x=empty(rows, layer.in_features),
@@ -134,12 +138,15 @@ def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[LayerSupport, C
         bias=empty(layer.out_features) if layer.has_bias else None,
         dy=empty(rows, layer.out_features),
     )
+    # `target.gpu` describes that GPU, which decides the form of the casts. The switch only names
+    # torch's TF32 setting for matmuls.
     target = gpus.target_for(gpu, LINEAR.tf32_switch)
     caster = Caster(layer.recipe, Hardware.of(target.gpu))
     if layer.recipe.gradient is None:  # Quantization-aware training.
         graphs, casts = _aware_graphs(layer, step, caster)
     else:
         graphs, casts = _quantized_graphs(layer, step, caster)
+    # Each graph is one product, and its `check` says how the GPU would run it.
     return LayerSupport(*[product.check(gpu) for product in graphs]), casts
 
 
@@ -165,6 +172,7 @@ def check(
             continue
         weight = weight_of(module)
         out_features, in_features = weight.shape
+        # The static scales are set to 1, so that layers that differ only in those count as equal.
         layer = _Layer(
             settings.recipe,
             settings.details.with_unit_scales(),

@@ -1,4 +1,8 @@
-"""Sends a job to its device's kernels, through an operator wherever torch has to record it."""
+"""Sends a job to its device's kernels, through an operator wherever torch has to record it.
+
+A job describes one call of a kernel: its formats, and the sizes of a batch of matrices and their
+blocks. Buffers are the tensors that the call reads and writes.
+"""
 
 import contextlib
 import contextvars
@@ -135,15 +139,20 @@ def _entry_of(buffers: Buffers, entry: int, count: int) -> Buffers:
 
 
 def run(name: str, buffers: Buffers, job: Job) -> None:
-    """Runs "quantize" or "dequantize" on real tensors. A job with no values does nothing."""
+    """Runs the kernel `name`, "quantize" or "dequantize", which writes its results to `buffers`.
+
+    They have to be real tensors, not traced ones. A job with no values does nothing.
+    """
     if not (job.batch and job.rows and job.columns):
         return
+    # The back end is the module of kernels for the values' device.
     kernel = getattr(_backend(buffers.values), name)
     global_scale_count = 1 if buffers.global_scale is None else buffers.global_scale.numel()
     if global_scale_count == 1:
         kernel(buffers, job)
         return
-    # A kernel takes one global scale, so a batch that has several goes entry by entry.
+    # A kernel takes one global scale. With several, as for a stack of experts, the batch is cut
+    # into equal parts, one for each scale.
     job = job._replace(batch=job.batch // global_scale_count)
     for entry in range(global_scale_count):
         kernel(_entry_of(buffers, entry, global_scale_count), job)

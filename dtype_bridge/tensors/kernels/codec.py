@@ -75,6 +75,8 @@ def _nearest_unsigned_codes(magnitude: Tensor, record: Format) -> Tensor:
     dropped_bits = 23 - record.mantissa_bits
     # Anything larger overflows too, and the clamp keeps the sums below in range.
     magnitude = magnitude.clamp(max=float_bits(2 * record.max))
+    # The power of two at or below the magnitude. Subnormals take that of the smallest normal value,
+    # whose spacing they have.
     exponent_bits = (magnitude & INFINITY).clamp(min=min_normal_bits)
     # Float addition does the rounding. `rounder` is the power of two at which float32 values are as
     # far apart as the format's are at this magnitude. So the sum is `rounder` plus a whole number
@@ -95,16 +97,19 @@ def _power_of_two_codes(magnitude: Tensor, record: Format) -> Tensor:
 def encode(
     x: Tensor, record: Format, saturate: bool = True, zero_point: Tensor | float = 0
 ) -> Tensor:
-    """Returns the int32 codes of float32 values.
+    """Returns the int32 codes of float32 values, rounded to the nearest.
 
-    Only integer formats use `zero_point`. They always saturate, and count NaN as zero.
+    A float that is too large becomes the largest value, or without `saturate` infinity or NaN if
+    the format has one. E8M0 rounds up. Only integer formats use `zero_point`. They always saturate,
+    and count NaN as zero.
     """
     if record.kind == "int":
         nearest = x.nan_to_num(0).round() + zero_point
         # The mask leaves a negative number in two's complement: -1 in 4 bits is 0xF.
         return nearest.clamp(record.min, record.max).int() & (2**record.bits - 1)
     bits = x.view(torch.int32)
-    magnitude = (bits & 0x7FFFFFFF).clamp(max=INFINITY)  # NaN gets its code at the end.
+    # The mask drops the sign. NaN passes as infinity, and gets its own code at the end.
+    magnitude = (bits & 0x7FFFFFFF).clamp(max=INFINITY)
     if record.has_zero:
         codes = _nearest_unsigned_codes(magnitude, record)
     else:
@@ -123,7 +128,8 @@ def decode(codes: Tensor, record: Format) -> Tensor:
     codes = codes.int() & (2**record.bits - 1)
     sign = sign_mask(record)
     if record.kind == "int":
-        return ((codes ^ sign) - sign).float()  # This extends the sign.
+        # This extends the sign: in 4 bits, 0xF gives 7 - 8 = -1.
+        return ((codes ^ sign) - sign).float()
     magnitude = codes & magnitude_mask(record)
     # A normal code becomes a float32 if its fields move to float32's places and take its bias.
     bias_difference = (127 - record.bias) << 23
@@ -134,10 +140,12 @@ def decode(codes: Tensor, record: Format) -> Tensor:
         value = torch.where(is_normal, normal, magnitude.float() * record.smallest_subnormal)
     else:  # Code 0 is 2^-127, which is subnormal in float32.
         value = normal.clamp(min=record.smallest_normal)
+    # If there is an infinity, its code follows the largest finite one. Higher codes are NaN.
     is_infinite = (magnitude == max_code(record) + 1) & record.has_infinity
     value = value.masked_fill(is_infinite, math.inf)
     value = torch.where((codes & sign) > 0, -value, value)
     is_past_finite = (magnitude > max_code(record)) & ~is_infinite
+    # An fnuz format keeps its NaN in the code that would be -0, which needs the second test.
     is_nan = is_past_finite | (codes == nan_code(record))
     return value.masked_fill(is_nan & record.has_nan, math.nan)
 
@@ -164,9 +172,11 @@ def round_stochastically(x: Tensor, record: Format, chance: Tensor) -> Tensor:
     `chance` is uniform in [0, 1). NaN and infinity stay as they are.
     """
     magnitude = x.double().abs()
+    # The gap between the format's two values around x. For integers it is 1.
     spacing = x.new_ones((), dtype=torch.float64)
     if record.kind == "float":
         exponent_mask = 0x7FF << 52  # That of float64.
+        # Without its mantissa, a float is the power of two at or below it.
         power_of_two = (magnitude.view(torch.int64) & exponent_mask).view(torch.float64)
         spacing = power_of_two.clamp(min=record.smallest_normal) * 2.0**-record.mantissa_bits
     steps = magnitude / spacing
@@ -187,6 +197,7 @@ def _regroup(fields: Tensor, old_bits: int, new_bits: int) -> Tensor:
     fields_per_pack = pack_bits // old_bits
     pack_count = ceil_div(fields.shape[-1], fields_per_pack)
     padded = torch.nn.functional.pad(fields, (0, pack_count * fields_per_pack - fields.shape[-1]))
+    # The fields of each pack are joined into one int64, which is then cut at the new width.
     old_fields = padded.unflatten(-1, (pack_count, fields_per_pack)).long() & (2**old_bits - 1)
     old_shifts = torch.arange(0, pack_bits, old_bits, device=fields.device)
     pack_words = (old_fields << old_shifts).sum(-1, keepdim=True)

@@ -4,6 +4,10 @@ A block is the values that share a scale. The kernels work on pieces: a piece is
 part of a row if the block is too large for one program. The kernel `measure` then runs first to
 find the block's range, which is how far its values reach below and above zero. A pack is the fewest
 codes that fill whole bytes, such as four 6-bit codes.
+
+A job describes one call of a kernel. Its rule is "none" for a plain cast, "given" to read the
+scales, or else how to find them. A program is one thread block, and holds at most LARGEST_BLOCK
+values. A config is the constants that a kernel is compiled for.
 """
 
 import functools
@@ -111,6 +115,7 @@ def _is_flat(job: Job, piece: _PieceShape) -> bool:
     For that, a block is one row high, a power of two wide, and divides the rows evenly.
     """
     block = min(job.block_rows, job.rows), min(job.block_columns, job.columns)
+    # `piece.size` is rounded up to powers of two, so it equals the width only if that is one.
     is_unpadded_run = block == (1, piece.size)
     if not is_unpadded_run or job.columns % piece.size:
         return False
@@ -139,6 +144,7 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
     piece_count = _count_pieces(job, piece.height, piece.width)
     if max(piece_count, job.rows) >= 2**31 - _TILE:  # The kernel counts both with 32 bits.
         return None
+    # A flat tensor is one long run of equal blocks, with no ragged ends.
     flat = _is_flat(job, piece)
     has_float32_scales = scale_format.bits == 32
     # With `in_runs`, each thread loads 16 or 32 adjacent values, so fewer threads share the work on
@@ -151,6 +157,7 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
         element=codec_of(element, job.saturate),
         scale=None if has_float32_scales else codec_of(scale_format),
         rule=job.rule,
+        # The steps of an affine range that stay unused, so that nothing clips.
         spare=spare_steps(element, job.rule),
         swizzled=job.swizzled,
         pads_scales=job.swizzled and job.rule != "given" and _has_padded_scales(job),
@@ -160,7 +167,9 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
         in_runs=in_runs,
         whole_vectors=has_aligned_rows and piece.width % 16 == 0,
         convert=convert,
+        # The global scale is the tensor's largest magnitude over this.
         reach=float(element.max * scale_format.max) if job.find_global else 1.0,
+        # Dequantized values saturate here.
         limit=float_bits(min(torch.finfo(dtype).max, FORMATS["float32"].max)),
         bits=job.bits,
         pack=codes_per_pack,
@@ -174,11 +183,13 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
 
 
 def _measure_launch(values: Tensor, job: Job, signed: bool) -> tuple[Launch, Tensor, int]:
-    """Prepares the launch that finds the range of the whole tensor, or else of each block.
+    """Prepares the launch that finds the range of each block, or for a global scale the tensor's.
 
-    Returns the launch, the empty tensor that it will fill, and the programs for each range.
-    With `signed`, the largest negative and positive magnitudes are found separately.
+    Several programs share the work on one range. Returns the launch, the empty tensor for their
+    partial results, and how many they are. With `signed`, the largest negative and positive
+    magnitudes are found separately.
     """
+    # A block that is measured always consists of whole rows.
     block_size = min(job.block_rows, job.rows) * job.columns
     values_per_range = values.numel() if job.find_global else block_size
     range_count = values.numel() // values_per_range
@@ -197,7 +208,8 @@ def _measure_launch(values: Tensor, job: Job, signed: bool) -> tuple[Launch, Ten
 def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch]:
     """Returns the launches of the kernel "quantize" or "dequantize", after any measuring one.
 
-    The job must be one for which `config_for` does not return None. `convert` is as it is there.
+    `config_for` must not return None for the job. `convert` is the PTX of the GPU's own conversion
+    to the element, or "" to convert in software.
     """
     # The kernels' first arguments are the fields of Buffers, in order.
     values, *other_buffers = buffers.shaped(job)
@@ -205,13 +217,14 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
     assert config is not None
     if values.dtype == torch.bfloat16:
         values = values.view(torch.int16)  # The kernels convert bfloat16 from its bits.
-    in_order = []
+    steps = []
     extremes = None  # The partial ranges that `measure` writes, if it runs.
     measurers = 0  # How many of its programs share each range.
+    # A first pass finds the range of each oversized block, or of the whole tensor.
     if config.measured or config.find_global:
         is_affine = buffers.zero_point is not None
         measure_launch, extremes, measurers = _measure_launch(values, job, signed=is_affine)
-        in_order.append(measure_launch)
+        steps.append(measure_launch)
 
     # Each program takes `config.pieces` pieces.
     programs = ceil_div(_count_pieces(job, config.height, config.width), config.pieces)
@@ -222,15 +235,15 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
     sizes = *job.shape, row_bytes, block_rows, block_columns
     arguments = values, *other_buffers, extremes, measurers, *sizes, config
     options = {"num_warps": 16 if config.rule == "search" else 4, **OPTIONS}
-    in_order.append(Launch(getattr(triton_kernels, name), (programs,), arguments, options))
-    return in_order
+    steps.append(Launch(getattr(triton_kernels, name), (programs,), arguments, options))
+    return steps
 
 
 def try_launching(name: str, config: Hashable, steps: Iterable[Launch]) -> bool:
     """Runs the launches, and returns whether Triton did the job. A failure gives one warning.
 
-    A kernel that has failed once is not tried again. Errors that a fallback would meet too are
-    raised.
+    `name` and `config` identify the kernel. One that has failed is not tried again. Errors that a
+    fallback would meet too, such as running out of memory, are raised.
     """
     # Hashing a config takes time, so it is left out until something has failed.
     cause = _failures.get((name, config)) if _failures else None
@@ -257,9 +270,10 @@ def _run(name: str, buffers: Buffers, job: Job, convert: str = "") -> None:
 
 
 def _matches_reference(convert: str, job: Job, device: torch.device) -> bool:
-    """Returns whether the PTX `convert` gives the reference's codes for the job's element.
+    """Returns whether the PTX `convert` gives the same codes on `device` as torch operations do.
 
-    It runs on every bfloat16, which includes each tie, and on the float32 on either side.
+    Only the job's element and bits are used. The inputs are every bfloat16, which includes each
+    tie, and the float32 on either side of it.
     """
     # A bfloat16 is the top 16 bits of a float32.
     value_bits = torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cpu") << 16
@@ -287,6 +301,7 @@ def conversion(job: Job, device: torch.device) -> str:
         convert = conversion_for(job.element, job.bits, capability_of(device))
         if convert and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return ""  # A CUDA graph cannot wait, so the check is left to a later call.
+        # The check runs the instruction on the GPU, and compares with torch operations.
         if convert and not _matches_reference(convert, job, device):
             warnings.warn(
                 f"This GPU rounds to {job.element} differently, so it is done in software.",

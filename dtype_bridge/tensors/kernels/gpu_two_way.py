@@ -110,12 +110,17 @@ def _zeroed_maxima(x: Tensor, config: TileConfig) -> tuple[Tensor, Tensor]:
 def _launches(
     x: Tensor, by_rows: OneWay, by_columns: OneWay | None, config: TileConfig
 ) -> list[Launch]:
-    """Returns the kernel launches that fill the outputs, in order."""
+    """Returns, in order, the launches that quantize the matrix `x` in one or both directions.
+
+    `by_rows` has the tensors that take the codes and scales of `x`, and `by_columns` those of its
+    transpose, or is None to leave that out.
+    """
     rows, columns = x.shape
     # The kernels convert bfloat16 from its bits.
     values = x.view(torch.int16) if x.dtype == torch.bfloat16 else x
     geometry = rows, columns, *x.stride(), config
-    # Tiles cover whole squares of 128, so that they reach the padding of swizzled scales.
+    # There is one program for each tile, whose side is 64 or 128. Tiles cover whole squares of 128,
+    # so that they reach the padding of swizzled scales.
     squares = ceil_div(rows, 128) * ceil_div(columns, 128)
     grid = (squares * (128 // config.tile) ** 2,)
     options = {"num_warps": 16 if config.tile == 128 else 4, **gpu.OPTIONS}

@@ -106,7 +106,8 @@ class TwoWayJob(NamedTuple):
         is_whole = block in ((), (-1,)) and not self.scheme.global_scale
         element_bits = format_of(self.scheme.element).bits
         has_supported_codes = element_bits in (4, 8) and not self.scheme.zero_point
-        # Each thread writes its own swizzled scale, so it has to hold a whole block's width.
+        # Each thread writes its own swizzled scale, so it has to hold the whole width of a block of
+        # `stored`, the scheme that the results are written in.
         can_store_scales = not self.swizzled or self.stored.block[-1] <= WIDEST_PIECE
         fits_block = (is_tiled or is_whole) and can_store_scales
         return fits_block and has_supported_codes and self.hadamard <= _LARGEST_HADAMARD

@@ -6,6 +6,10 @@ The element is the format of the quantized values, and a code is the bits of one
 `rule` is "none" for a plain cast and "given" to read the scales. The others say how a scale is
 found. The ideal one is a block's largest magnitude over the largest element: "nearest" and "up"
 round that, and "search" also tries its neighbours. "floor" and "even" use only exponents.
+
+A job gives the formats and the sizes. `blocks` are values as
+[batch, grid rows, block rows, grid columns, block columns], where the grid has one scale for each
+block. Swizzled scales are stored in 128 x 4 tiles.
 """
 
 import math
@@ -72,6 +76,7 @@ def wide_scale(
     with NaN or infinity gets NaN.
     """
     spare = spare_steps(element, rule)  # 1 if a step is kept free so that nothing clips, else 0.
+    # `steps` is the length, in units of the scale, onto which `low` to `high` is mapped.
     if affine:
         steps = element.max - element.min - spare
     else:
@@ -150,7 +155,8 @@ def _search_scale_codes(
 ) -> Tensor:
     """Tries the scale codes around `default_codes`, and returns the best for each block.
 
-    The best is that with the least squared error after quantizing and dequantizing the block.
+    The codes have the axes of `blocks`, with size 1 within a block. The best is that with the least
+    squared error after quantizing and dequantizing the block.
     """
     element = FORMATS[job.element]
     scale_format = FORMATS[job.scale]
@@ -178,16 +184,17 @@ def _search_scale_codes(
 
 
 def _find_scales(x: Tensor, out: Buffers, global_scale: Tensor, job: Job) -> None:
-    """Writes the scales and zero points of the blocks `x` to `out`.
+    """Writes the scales and zero points of `x`, which is cut into blocks, to `out`.
 
-    A float32 scale is stored as its value, and an 8-bit one as its code.
+    A float32 scale is stored as its value, and an 8-bit one as its code. Only float32 scales can
+    have zero points, and only 8-bit ones use `global_scale`.
     """
     assert out.scale is not None
     if job.scale == "float32":
         low = x.amin(_BLOCK_AXES).clamp(max=0)
         high = x.amax(_BLOCK_AXES).clamp(min=0)
         affine = out.zero_point is not None
-        # The scales are float32 values, and the zero points are codes.
+        # `wide_scale` maps each range onto the element's. Its zero points are codes.
         scale, zero_point = wide_scale(low, high, FORMATS[job.element], affine, job.rule)
         if out.zero_point is not None:
             out.zero_point.copy_(zero_point.view(out.zero_point.shape))
@@ -234,7 +241,11 @@ def _round_if_stochastic(x: Tensor, buffers: Buffers, job: Job) -> Tensor:
 
 
 def _scaled_codes(x: Tensor, buffers: Buffers, job: Job) -> Tensor:
-    """Returns the codes of x under its scales. Any scales that the job finds go to `buffers`."""
+    """Returns the unpacked codes of `x` [batch, rows, columns] under its scales.
+
+    Any scales that the job finds are first written to `buffers`. Found or given, they are then read
+    from there, so the codes match the scales as they are stored.
+    """
     global_scale = x.new_ones(()) if buffers.global_scale is None else buffers.global_scale
     if job.find_global:
         global_scale.copy_(find_global_scale(x, job))

@@ -42,11 +42,13 @@ def _store_quantized(
         scale = tl.load(tensor_scale)
     if tensor_zero_point is not None:
         zero_point = decode(tl.load(tensor_zero_point).to(tl.int32), element)
-    # The padded head is `pieces` blocks of `size` values. The codes come back in packs, each one
-    # word that holds `pack` codes in its low `pack_bytes` bytes.
+    # The padded head is `quantizing.pieces` blocks of `quantizing.size` values. The codes come back
+    # in packs, the fewest that fill whole bytes. Each is one word, with `quantizing.pack` codes in
+    # its low `quantizing.pack_bytes` bytes.
     blocks = tl.reshape(row.to(tl.float32), (quantizing.pieces, quantizing.size))
     packs, block_scales = codes_and_scales(blocks, scale, zero_point, quantizing)
 
+    # The packs are stored byte by byte, except for those that hold only padding.
     block_index = tl.arange(0, quantizing.pieces)[:, None]
     packs_in_block: tl.constexpr = quantizing.size // quantizing.pack
     pack_index = block_index * packs_in_block + tl.arange(0, packs_in_block)[None, :]
@@ -84,12 +86,16 @@ def write_rows(
 ) -> None:
     """Stores one head of one token in its slot, unless that lies outside the cache.
 
-    `values` is the new keys or values, and an entry is one sequence of their batch. `positions` has
-    each entry's first new position, and `capacity` is how many positions an entry has. Without a
-    `block_table`, entry i uses page i.
+    `values` is the new keys or values, with `tokens` of them for each entry, which is one sequence
+    of the batch. `positions` has each entry's first new position, and `capacity` is how many
+    positions an entry has.
 
-    Names such as `values_head` and `codes_slot` are strides: of that tensor, along that axis.
-    If there are no block `scales`, the three `scales_` strides are those of `tensor_scale`.
+    The cache is `codes` and any block `scales`, in `page_count` pages of `page_size` slots. A slot
+    holds one token. `block_table` lists each entry's pages, and without it entry i uses page i.
+    `tensor_scale` and `tensor_zero_point` were fixed beforehand, or are None.
+
+    Names such as `values_head` and `codes_slot` are strides: of that tensor, along that axis. If
+    there are no block `scales`, the three `scales_` strides are those of `tensor_scale`.
     """
     program = tl.program_id(0).to(tl.int64)
     head = program % config.heads

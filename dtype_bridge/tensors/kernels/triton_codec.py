@@ -108,8 +108,10 @@ def codec_of(record: Format, saturate: bool = True) -> Codec:
 def conversion_for(element: str, bits: int, capability: int) -> str:
     """Returns the PTX that makes four bytes of codes from float32, or "" if the GPU has none.
 
-    An instruction converts two values, and puts the first in the high bits. Codes of 4 bits come
-    as four even values and then four odd ones, and all others take a byte each.
+    `element` names the format, `bits` is the room that a code takes, and `capability` is 900 for an
+    H100. An instruction converts two values, and puts the first in the high bits. For 4 bits,
+    operands 1 to 4 are the low codes of the four bytes, and 5 to 8 the high ones. Otherwise
+    operands 1 to 4 give a byte each.
     """
     ptx_type, min_capability = _CONVERSIONS.get(element, ("", 0))
     if not ptx_type or capability < min_capability:
@@ -167,9 +169,13 @@ def largest(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_wide(pointers: tl.tensor, mask: tl.tensor, other: tl.constexpr = 0) -> tl.tensor:
-    """Loads values as float32. bfloat16 comes as int16, and float64 is rounded to odd."""
+    """Loads values as float32. bfloat16 comes as int16, and float64 is rounded to odd.
+
+    Where `mask` is False, the value is `other`. Rounding to odd keeps a second rounding correct.
+    """
     x = tl.load(pointers, mask, other)
     if x.dtype == tl.int16:
+        # A bfloat16 is the top 16 bits of a float32.
         result = as_float(x.to(tl.int32) << 16)
     elif x.dtype == tl.float64:
         nearest = x.to(tl.float32)
@@ -198,7 +204,10 @@ def store_wide(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit
 def encode_float(x: tl.tensor, codec: tl.constexpr, may_be_nan: tl.constexpr = True) -> tl.tensor:
-    """Returns the int32 codes of float32 values in any float format."""
+    """Returns the int32 codes of float32 values in any float format.
+
+    They round to the nearest, but E8M0 rounds up. Without `may_be_nan`, x must hold no NaN.
+    """
     abs_bits = magnitude(x)
     if codec.has_zero:
         # The ceiling is twice the largest value. It overflows too, and keeps the sums in range.
@@ -308,13 +317,19 @@ def decode(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode_quickly(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
-    """Decodes the usual formats in a third of the instructions. Higher bits are ignored."""
+    """Returns the float32 values of int32 codes, and ignores the bits above the format's own.
+
+    Signed integers, and floats that fit in float16, take a third of the instructions of `decode`.
+    Other formats go to `decode`.
+    """
     at_top = code << (32 - codec.bits)
     if not codec.is_float and codec.sign:  # The shift back extends an integer's sign.
         result = (at_top >> (32 - codec.bits)).to(tl.float32)
     elif codec.half_gain > 0:  # The format fits in float16, and this factor corrects the bias.
-        # The fields move to where float16 has them, and its conversion handles the subnormals.
-        # The shift spreads the sign up to float16's, which has 13 fewer mantissa bits than float32.
+        # The code is rewritten as a float16, whose conversion handles the subnormals. The signed
+        # shift puts its exponent and mantissa in float16's places, and fills the bits above with
+        # the sign. The mask keeps those fields and float16's sign, 0x8000. The 13 is how many fewer
+        # mantissa bits float16 has than float32.
         sign_and_fields: tl.constexpr = 0x8000 | (codec.magnitudes << (codec.shift - 13))
         half_bits = ((at_top >> codec.half_shift) & sign_and_fields).to(tl.int16)
         result = half_bits.to(tl.float16, bitcast=True).to(tl.float32) * codec.half_gain
@@ -351,13 +366,15 @@ def round_stochastically(x: tl.tensor, chance: tl.tensor, codec: tl.constexpr) -
     `chance` is uniform in [0, 1). NaN and infinity stay as they are.
     """
     abs_bits = tl.minimum(magnitude(x), 0x49800000)  # 2^20 is past every low-precision format.
-    spacing_bits = tl.full(x.shape, 0x3F800000, tl.int32)  # 1.0
+    # The gap between the format's two values around x. For integers it is 1.0, as here.
+    spacing_bits = tl.full(x.shape, 0x3F800000, tl.int32)
     if codec.is_float:
         mantissa_bits: tl.constexpr = 23 - codec.shift
         exponent = tl.maximum(abs_bits & INFINITY, codec.lowest_normal)
         # Lowering the exponent field by `mantissa_bits` divides by 2^mantissa_bits.
         spacing_bits = exponent - (mantissa_bits << 23)
-    # Twice the bits of 1.0, less those of a power of two, are those of its reciprocal.
+    # This is |x| / spacing. Twice the bits of 1.0, less those of a power of two, are those of its
+    # reciprocal.
     steps = as_float(abs_bits) * as_float(0x7F000000 - spacing_bits)
     whole_steps = steps.to(tl.int32).to(tl.float32)
     rounds_up = chance < steps - whole_steps

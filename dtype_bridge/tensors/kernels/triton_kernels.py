@@ -11,6 +11,11 @@ Magnitudes are often held as their float32 bits, which order as the values do, w
 INFINITY. `extremes` holds the partial ranges that the kernel `measure` found in an earlier launch,
 with `measurers` programs for each range. The rule "none" is a plain cast, "given" reads the scales,
 and the other rules find them.
+
+The tensor is `batch` matrices of `rows` by `columns` values, and a block is `block_rows` by
+`block_columns`. Swizzled scales are stored in tiles of 128 x 4. A config is flat if the tensor is
+one long run of equal blocks. A program takes `config.pieces` pieces, each of `config.height` by
+`config.width` values, padded to `config.size`.
 """
 
 from typing import NamedTuple
@@ -100,6 +105,7 @@ def clear_padding(scales: tl.tensor, batch: tl.tensor, rows: tl.tensor, across: 
     cells_beside_a_row = tl.maximum(padded_width - across, 1)  # It is a divisor, so never zero.
     cells_in_a_matrix = cells_below + rows.to(tl.int64) * (padded_width - across)
     parts = tl.cdiv(batch * cells_in_a_matrix, part_size)
+    # The programs take parts of the padding in turn. Each cell's number gives its place.
     for part in range(tl.program_id(0), parts, tl.num_programs(0)):
         index = tl.cast(part, tl.int64) * part_size + tl.arange(0, part_size)
         entry = index // cells_in_a_matrix  # Which matrix of the batch.
@@ -195,6 +201,9 @@ def _offsets_and_mask(
     A group has `group_size` values and takes `group_stride` places in memory. Both are 1 for
     unquantized values, and for 6-bit codes a group is 4 codes in 3 bytes. `row` and `column` are
     each piece's corner, and `rows_left` is the rows from there to the end of its matrix.
+
+    `row_stride` is the places in memory from one row to the next. Both results are
+    [pieces, groups in a piece].
     """
     group = tl.arange(0, config.size // group_size)[None, :]
     if config.flat:
@@ -228,11 +237,14 @@ def _load_in_runs(
 
     A thread that holds more of a block shares the search for its scale with fewer others. Triton
     would give a thread one vector of 8 values, but it keeps what `tl.join` joins in one thread.
+
+    `piece_count` is the pieces in the whole tensor. The values of any past those are undefined.
     """
     run_length: tl.constexpr = 32 if config.size >= 32 else 16
     tile_size: tl.constexpr = config.pieces * config.size
     run_start = tl.arange(0, tile_size // run_length)[:, None] * run_length
     tile_start = values + program.to(tl.int64) * tile_size
+    # These cover the first 8 values of each run. Its other vectors follow in steps of 8.
     pointers = tile_start + (run_start + tl.arange(0, 8)[None, :])
     mask = run_start // config.size < piece_count - program * config.pieces
     # `load_wide` gives float32, and with None it leaves the masked values undefined. Each join adds
@@ -280,8 +292,8 @@ def _global_scale_or_one(
     """Returns the global scale, or 1 for none. If it is found here, program 0 stores it."""
     outer_scale = tl.full((), 1.0, tl.float32)
     if config.find_global:
-        # `measure` took the whole tensor as one run, number 0, and wrote each program's largest
-        # magnitude to the odd entries of `extremes`. True is the mask: that run is always read.
+        # `measure` found one range, that of the whole tensor, and wrote each program's largest
+        # magnitude to the odd entries of `extremes`. 0 is that range's number, and True its mask.
         amax_bits = tl.max(largest_measured(extremes + 1, 0, True, measurers))
         outer_scale = global_scale_for(amax_bits, config)
         tl.store(global_scale, outer_scale, tl.program_id(0) == 0)
@@ -302,7 +314,9 @@ def _block_range(
 ) -> tuple[tl.tensor, ...]:
     """Returns the bits of how far each piece's block reaches below zero, and above it.
 
-    Unless `affine`, the first is 0 and the second is the largest magnitude.
+    Unless `affine`, the first is 0 and the second is the largest magnitude. Usually a row of `x`
+    [pieces, size] is a whole block. A larger block was measured beforehand, and its range is looked
+    up in `extremes` by `block`, each piece's block number.
     """
     below = tl.zeros(block.shape, tl.int32)
     if config.measured:  # `extremes` holds pairs: the reach below zero, and then above it.
@@ -367,6 +381,7 @@ def _scale_to_range(
             zero_point = decode(zero_code, elements)
         x = _divide_by_scales(x, scale, outer_scale, has_global_scale, config)
     else:
+        # An 8-bit scale is stored as its code, which follows from the largest magnitude.
         code = scale_code(x, tl.maximum(below, above), outer_scale, config)
         tl.store(scales + scale_index, code.to(tl.uint8), stores_scale)
         scale = decode(code, scale_codec)
@@ -395,13 +410,15 @@ def quantize(
     block_columns: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Writes the codes of a Job's values, and its scales unless they are given.
+    """Writes the codes of `values` to `data`, and any scales that are not given.
 
-    The first six arguments are its Buffers. `extremes` is what `measure` found, if the job needs
-    that, with `measurers` programs for each range.
+    `data` has `row_bytes` bytes in a row. `scales`, `zero_points` and `global_scale` are None where
+    the scheme has none. With a `seed`, the rounding is stochastic. `extremes` is what `measure`
+    found, if the job needs that, with `measurers` programs for each range.
     """
     elements: tl.constexpr = config.element
     has_global_scale: tl.constexpr = global_scale is not None
+    # Find this program's pieces, and load them as float32 [pieces, size].
     row, column, rows_left, scale_index = _locate(
         batch, rows, columns, block_rows, block_columns, config
     )
@@ -414,6 +431,7 @@ def quantize(
     else:
         x = load_wide(values + offsets, mask)
 
+    # Divide by the scales, which are either read, or found and stored.
     if config.rule == "none":
         zero_point = tl.zeros(scale_index.shape, tl.float32)
     else:
@@ -451,6 +469,7 @@ def quantize(
         if config.pack_bytes > 1:
             x = tl.where(has_nan_scale, 0.0, x)
             zero_point = tl.where(has_nan_scale, 0.0, zero_point)
+    # Encode the values, with each pack of codes in one word, and store the words byte by byte.
     packs = packed_codes(x, zero_point, mask, config)
     pack_offsets, pack_mask = _offsets_and_mask(
         row, column, rows_left, columns, row_bytes, config.pack, config.pack_bytes, config
@@ -512,7 +531,11 @@ def dequantize(
     block_columns: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Writes the values of a Job's codes. It has the arguments of `quantize`, and ignores some."""
+    """Writes to `values` what the codes in `data` stand for under their scales.
+
+    `data` has `row_bytes` bytes in a row. The arguments are those of `quantize`, so that both are
+    launched alike, but `seed`, `extremes` and `measurers` are unused.
+    """
     elements: tl.constexpr = config.element
     row, column, rows_left, scale_index = _locate(
         batch, rows, columns, block_rows, block_columns, config
@@ -529,6 +552,7 @@ def dequantize(
         product = (element_values - zero_point) * scale
         if global_scale is not None:
             product *= tl.load(global_scale)
+        # A product of finite factors saturates at the output's largest value.
         x = _kept_finite(product, element_values, scale, config)
     # The values are stored one by one, so their groups have a size and a stride of 1.
     offsets, mask = _offsets_and_mask(row, column, rows_left, columns, columns, 1, 1, config)

@@ -29,6 +29,7 @@ def measure(
     run = program // measurers
     index = tl.arange(0, size)[None, :]
     values += run.to(tl.int64) * length
+    # The largest magnitudes so far, as float32 bits, which is also what `largest` returns.
     below = tl.zeros((1, 1), tl.int32)
     above = tl.zeros((1, 1), tl.int32)
     first_part = program % measurers

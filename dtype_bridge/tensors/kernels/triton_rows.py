@@ -43,6 +43,7 @@ def row_config(
         return None
     # None asks for the default rule. Under "given", the caller passes the tensor's one scale.
     rule = scale_rule_for(scheme, None) if scheme.block else "given"
+    # The job describes quantizing a matrix of this one row.
     job = layout_of((1, span), scheme, axis=1).job(scheme, rule, find_global=False, swizzled=False)
     # `convert` is the PTX of the GPU's own conversion to the element, or "" for software.
     if device is None:
@@ -54,6 +55,7 @@ def row_config(
     small_job = job._replace(columns=16, block_columns=16)
     config = gpu.config_for(small_job, torch.float32, convert)
     assert config is not None
+    # The row is `pieces` whole blocks, one after another, with no padding.
     return config._replace(
         flat=True, width=block_width, span=block_width, size=block_width, pieces=span // block_width
     )
@@ -63,12 +65,14 @@ def row_config(
 def codes_and_scales(
     x: tl.tensor, tensor_scale: tl.tensor, zero_point: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Takes float32 [blocks, size]. Returns their codes, a pack in a word, and their scales.
+    """Quantizes float32 `x` [blocks, size]. Returns its codes, and its scales [blocks, 1].
 
-    `tensor_scale` and `zero_point` are those of the whole tensor, or 1 and 0. The scales come as
-    they are stored: float32 values or uint8 codes. Values under a NaN scale count as zeros.
+    The codes come in packs, the fewest that fill whole bytes, with one pack in each word. The
+    scales come as they are stored: float32 values or uint8 codes. `tensor_scale` and `zero_point`
+    are those of the whole tensor, or 1 and 0. Values under a NaN scale count as zeros.
     """
     scale_codec: tl.constexpr = config.scale
+    # One for each block. Adding a scalar to them broadcasts it.
     zeros = tl.full((config.pieces, 1), 0, tl.float32)
     if config.rule == "given":
         scale = zeros + tensor_scale
@@ -80,10 +84,12 @@ def codes_and_scales(
         stored = scale
         scaled = divide_many(x, scale, False)  # The scale comes from x, so nothing can overflow.
     else:
+        # The scales have 8 bits, and `tensor_scale` is the global scale above them.
         code = scale_code(x, largest(x), tensor_scale, config)
         scale = decode(code, scale_codec)
         stored = code.to(tl.uint8)
         scaled = scale_down(x, scale, tensor_scale)
+    # `magnitude` gives the bits of |x|, and only NaN's are above those of infinity.
     has_nan_scale = magnitude(scale * tensor_scale) > INFINITY
     scaled = tl.where(has_nan_scale, 0.0, scaled)
     # The mask is True throughout, as a flat config has no padding.

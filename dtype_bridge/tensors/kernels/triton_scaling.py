@@ -58,7 +58,8 @@ def divide_many(x: tl.tensor, scale: tl.tensor, may_overflow: tl.constexpr) -> t
         x = tl.clamp(x, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
     inverse = reciprocal(scale)
     estimate = x * inverse
-    # Triton's minus sign subtracts from zero, which would lose the sign of a zero.
+    # The refinement is estimate - (estimate * scale - x) * inverse. It negates by multiplying,
+    # since Triton's minus sign subtracts from zero, which would lose the sign of a zero.
     excess = fused_multiply_add(estimate, scale, x * -1.0)
     return fused_multiply_add(excess, inverse * -1.0, estimate)
 
@@ -97,7 +98,9 @@ def float32_scale(
 ) -> tl.tensor:
     """Returns the scales of blocks, given the bits of how far they reach below and above zero.
 
-    A block of zeros gets 1, and one with NaN or infinity gets NaN.
+    With `affine` there are zero points, and the whole range is mapped onto the element's. Otherwise
+    the largest magnitude is mapped to the largest element. A block of zeros gets 1, and one with
+    NaN or infinity gets NaN.
     """
     amax_bits = tl.maximum(below, above)
     if affine:
@@ -137,6 +140,7 @@ def _squared_error(
     scale = decode(code, scale_codec)
     # x is quantized with zero points of 0, and dequantized. A product that overflows saturates.
     element_codes = encode(scale_down(x, scale, outer_scale), tl.zeros_like(x), elements)
+    # Rounding keeps the sign, so magnitudes are compared. LARGEST is float32's largest, as bits.
     element_magnitudes = as_float(magnitude(decode(element_codes, elements)))
     restored_bits = tl.minimum(magnitude(element_magnitudes * scale * outer_scale), LARGEST)
     difference = (as_float(restored_bits) - as_float(magnitude(x))).to(tl.float64)
@@ -171,7 +175,9 @@ def scale_code(
 ) -> tl.tensor:
     """Returns the codes of 8-bit scales by the config's rule. Only "search" reads `x`.
 
-    A block with NaN or infinity gets the code of NaN.
+    The ideal scale maps a block's largest magnitude to the largest element. "nearest" and "up"
+    round it, and "search" also tries its neighbours. "floor" and "even" use only exponents. A block
+    of zeros gets the smallest normal scale, and one with NaN or infinity the code of NaN.
     """
     scale_codec: tl.constexpr = config.scale
     ratio = _divide(as_float(amax_bits), config.element.high)
@@ -226,6 +232,7 @@ def packed_codes(
     # In both calls, the string gives the PTX's operands: one 32-bit result, and the floats that it
     # converts. `True, 4` say that it has no side effects, and makes 4 bytes at a time.
     if config.convert != "" and config.bits == 4:  # This instruction packs the codes as well.
+        # The even values go to the low halves of the bytes, and the odd ones to the high halves.
         pairs = tl.split(tl.reshape(x, (config.pieces, config.size // 2, 2)))
         codes = tl.inline_asm_elementwise(convert, "=r,f,f,f,f,f,f,f,f", pairs, tl.uint8, True, 4)
     else:

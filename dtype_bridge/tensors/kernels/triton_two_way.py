@@ -6,6 +6,9 @@ that again, from the cache, which takes fewer instructions than moving values be
 Each row of a tile is cut into pieces, and one thread holds each piece. A tile has
 `config.codes.pieces` of them, each of `config.codes.width` adjacent values under one scale. Largest
 magnitudes are held as their float32 bits, which order as the values do.
+
+`values` is a matrix of `rows` by `columns`, and `config.tile` is the side of a tile. The names
+`row_stride` and `column_stride` are its steps in memory to the next row and to the next column.
 """
 
 from typing import NamedTuple
@@ -101,6 +104,7 @@ def _load_rows(
     row = top + piece // pieces_in_row
     column = left + piece % pieces_in_row * width + tl.arange(0, 8)[None, :]
     pointers = values + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
+    # `end` is the first column that is not loaded.
     end = (row < rows).to(tl.int32) * columns  # A row past the last one has no values.
     # `pointers` covers the first 8 values of each piece. From each pointer, this loads width / 8
     # values at the offsets 0, 8, 16, ..., and the permutation puts them back in order.
@@ -140,9 +144,11 @@ def _load_columns(
     """Returns the transpose of this program's tile, after any Hadamard transform of its rows."""
     width: tl.constexpr = config.codes.width
     top, left = _tile_corner(columns, config.tile)
+    # A piece runs down a column here, so the pointers are [tile columns, pieces in a column].
     row = top + tl.arange(0, config.tile // width)[None, :] * width
     column = left + tl.arange(0, config.tile)[:, None]
     pointers = values + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
+    # `end` is the first row that is not loaded. Zeros stand in from there on.
     end = (column < columns).to(tl.int32) * rows  # A column past the last one has no values.
     # Each pointer starts a piece, whose `width` values lie 0, 1, 2, ... rows below it.
     x = _load_joined(pointers, row, end, tl.cast(row_stride, tl.int64), 0, 1, width)
@@ -220,8 +226,9 @@ def _store_scales(
 ) -> None:
     """Stores the scales of the pieces that start at `row` and `column`.
 
-    `stored` is what to write for each piece, and `scales` is where. Only a plain grid of scales
-    uses the two strides.
+    `stored` is what to write for each piece, and `scales` is where. The matrix has `rows` by
+    `columns` values. Only a plain grid of scales uses `down_stride` and `across_stride`, its steps
+    to the next row and the next column.
     """
     is_inside = (row < rows) & (column < columns)
     # One stored scale covers `stored_height` by `stored_width` values.
@@ -258,6 +265,7 @@ def _scaled(
     else:
         code = scale_code(x, amax_bits, outer_scale, codes_config)
         scale = decode(code, scale_codec)
+        # E8M0 scales may be stored as float32, for tensor cores that take only that.
         stored = scale if config.stores_float32 else code.to(tl.uint8)
         if config.codes.scale.has_zero:  # It is not E8M0.
             x = scale_down(x, scale, outer_scale)
@@ -302,14 +310,16 @@ def _quantize_rows(
     across_stride: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Writes the codes and scales of a tile of a matrix, with blocks along its rows.
+    """Writes a tile's codes to `data` and its scales to `scales`, with blocks along its rows.
 
-    The tile `x` starts at row `top` and column `left`. `maxima` is what `measure` found, if it ran,
-    and the strides are those of `scales`. Program 0 also stores any global scale.
+    The tile `x` starts at row `top` and column `left` of a matrix of `rows` by `columns`. `maxima`
+    is the largest magnitude of each row or of the tensor, if `measure` ran. The strides are those
+    of `scales`. With a `seed`, the rounding is stochastic. Program 0 also stores any global scale.
     """
     codes_config: tl.constexpr = config.codes
     elements: tl.constexpr = config.codes.element
     pieces_in_row: tl.constexpr = config.tile // config.codes.width
+    # x gets one piece in each row. `row` and `column` are where each starts in the matrix.
     x = tl.reshape(x, (config.codes.pieces, config.codes.width))
     piece = tl.arange(0, config.codes.pieces)[:, None]
     row = top + piece // pieces_in_row
@@ -364,7 +374,13 @@ def quantize(
     column_stride: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Quantizes a tile along its rows, and along its columns if there is `column_data`."""
+    """Quantizes a tile along its rows, and along its columns if there is `column_data`.
+
+    `row_data` to `row_scale_across_stride` serve the matrix, and the seven `column_` arguments
+    after them its transpose. Each set has the outputs, the maxima that `measure` found, a seed for
+    stochastic rounding, and the strides of its scales. The transpose gets any Hadamard transform
+    before it is quantized.
+    """
     top, left = _tile_corner(columns, config.tile)
     x = _load_rows(values, rows, columns, row_stride, column_stride, config)
     _quantize_rows(

@@ -58,11 +58,11 @@ def _column_axes(q: QuantizedTensor, hessian: Tensor) -> list[int]:
     # A transposed convolution's weight [inputs, outputs, taps...] is quantized along (0, 2, ...).
     is_transposed_convolution = quantized_axes[:2] == (0, 2)
     input_axis = 0 if is_transposed_convolution else quantized_axes[-1]
-    # The output axis follows the batch axes, such as that of a stack of experts.
+    # The axes are the batch axes, such as that of experts, then the output axis, then these.
     after_outputs = list(range(q.batch_dims + 1, q.ndim))
     is_square = hessian.dim() in (2, 3) and hessian.shape[-2] == hessian.shape[-1]
-    candidates = [input_axis], after_outputs
-    for axes in candidates:
+    axis_choices = [input_axis], after_outputs
+    for axes in axis_choices:
         column_count = math.prod(q.shape[axis] for axis in axes)
         if not (is_square and axes and column_count == hessian.shape[-1]):
             continue
@@ -82,11 +82,11 @@ def _column_axes(q: QuantizedTensor, hessian: Tensor) -> list[int]:
 def _scale_offsets(q: QuantizedTensor, axes: Sequence[int]) -> Tensor:
     """Returns what each position along `axes` adds to its scale's index in the flattened grid.
 
-    For [2, 4] in blocks of 2 along axis 1, `axes` [0] gives [0, 2] and `axes` [1] gives [0, 0, 1,
-    1]. Several axes are flattened into one result.
+    For [2, 4] in blocks of 2 along axis 1, `axes` [0] gives [0, 2] and `axes` [1] gives
+    [0, 0, 1, 1]. Several axes are flattened into one result.
     """
-    extents = block_extents_of(q)
-    grid = block_counts(q.shape, extents)
+    extents = block_extents_of(q)  # How many values share a scale on each axis. -1 is all of them.
+    grid = block_counts(q.shape, extents)  # The shape of the scales.
     offsets = torch.zeros((), dtype=torch.int64, device="cpu")
     for axis in axes:
         size = q.shape[axis]
@@ -115,7 +115,11 @@ def _column_order(column_offsets: Tensor, diagonal: Tensor) -> _ColumnOrder:
 
 
 def _scales_at(q: QuantizedTensor, offsets: Tensor, global_scale: Tensor) -> BlockScales:
-    """Returns the scales that `q` has at these offsets, as the only candidate."""
+    """Returns the scales that `q` has at these offsets, as the only candidate.
+
+    `offsets` [rows] index its flattened grid of scales, and `global_scale` is [rows] too. Each
+    field of the result is [1, rows].
+    """
     scale_format = format_of(q.scheme.scale)
     stored_scales = as_bytes(q.scale).reshape(-1)[offsets][None]  # The new axis counts candidates.
     step = stored_scales  # What a code of 1 is worth.
@@ -143,11 +147,12 @@ class _WeightRounder:
     ) -> None:
         """Rounds `matrix` [rows, columns] in place, and writes to `scales` and `zero_points`.
 
-        A row's entry in `row_offsets` plus a block's offset is the index of their scale in the
-        flattened `self.scales`. `global_scale` has one entry for each row.
+        `hessian` is [columns, columns]. `row_offsets` and `global_scale` are [rows]. A row's offset
+        plus a block's is the index of their scale in the flattened `self.scales`.
         """
         device = matrix.device
         hessian = normalized(hessian, device)
+        # The blocks, and the columns in each, go in falling order of the Hessian's diagonal.
         order = _column_order(self.column_offsets, hessian.diagonal().cpu())
         columns = order.columns.to(device)
         distinct_offsets, group_of_row = torch.unique(row_offsets, return_inverse=True)
@@ -162,6 +167,7 @@ class _WeightRounder:
             rounder = MatrixRounder(
                 matrix.mT[columns], ordered_hessian, self.start.scheme, global_scale, row_groups
             )
+            # Round block by block, and note the scales that each one took.
             first_column = 0
             for block_offset, block_size in zip(
                 order.block_offsets, order.block_sizes, strict=True
@@ -173,6 +179,7 @@ class _WeightRounder:
                 self.scales.view(-1)[offsets] = chosen.stored[0]
                 self.zero_points.view(-1)[offsets] = chosen.zero_point[0]
                 first_column += block_size
+            # Coordinate descent then improves the codes under those scales.
             for _ in range(_SWEEPS):
                 rounder.refine()
         matrix[:, columns] = rounder.weight.mT
@@ -187,9 +194,11 @@ def _matrices_share_a_scale(row_offsets: Tensor) -> bool:
 def _run_gptq(
     x: Tensor, hessian: Tensor, start: QuantizedTensor, keep_scales: bool
 ) -> QuantizedTensor:
-    """Returns `x` rounded with GPTQ, in the scheme and layout of `start`, the plain result.
+    """Returns the weight `x` rounded with GPTQ, in the scheme and layout of `start`.
 
-    The global scale of `start` is kept. With `keep_scales`, so are all its other scales.
+    `start` is `x` rounded to the nearest. Its global scale is kept, and with `keep_scales` so are
+    all its other scales. `hessian` is [columns, columns], or has a leading axis of experts or
+    groups.
     """
     column_axes = _column_axes(start, hessian)
     row_axes = [axis for axis in range(start.ndim) if axis not in column_axes]
@@ -197,6 +206,7 @@ def _run_gptq(
     hessians = hessian.reshape(-1, *hessian.shape[-2:])
     rows_first = x.permute(*row_axes, *column_axes)
     matrices = rows_first.reshape(len(hessians), -1, hessians.shape[-1]).clone()
+    # What each row adds to its scale's index, as [matrices, rows].
     row_offsets = _scale_offsets(start, row_axes).view(len(hessians), -1)
 
     # Each row gets the global scale of its tensor, or 1 if the scheme has none.
@@ -212,6 +222,7 @@ def _run_gptq(
         rounder.round_matrix(matrix, hessians[index], row_offsets[index], global_scales[index])
 
     # The values now lie on the grids of the chosen scales, so plain rounding finds their codes.
+    # First they go back to the shape and the order of axes of `x`.
     values = matrices.view(rows_first.shape).permute(inverse([*row_axes, *column_axes]))
     chosen = ScaleOptions(
         scale=rounder.scales,
@@ -242,7 +253,12 @@ def quantize_with_gptq(
     batch_dims: int,
     options: ScaleOptions,
 ) -> QuantizedTensor:
-    """Quantizes a weight so that its layer's output changes least. `hessian` is X^T X."""
+    """Quantizes the weight `x` so that its layer's output changes least.
+
+    `hessian` is X^T X for the layer's inputs X. The other arguments are those of `quantize`, and
+    scales that `options` fix are kept. A meta, empty or scalar weight is only rounded to the
+    nearest. NaN, infinity and stochastic rounding are refused.
+    """
     check_tensor(hessian, "hessian")
     if options.is_stochastic:
         raise ArgumentError("hessian= chooses each code, so the rounding cannot be stochastic too.")
@@ -257,6 +273,7 @@ def quantize_with_gptq(
 
     start = without_gptq  # GPTQ keeps the layout and the global scale of this tensor.
     if without_gptq.global_scale is not None and not options.fixes_scales:
+        # A larger global scale leaves room for GPTQ to choose larger block scales.
         with_headroom = ScaleOptions(global_scale=without_gptq.global_scale * HEADROOM)
         start = scaled_and_rounded(QuantizedTensor, values, scheme, axis, batch_dims, with_headroom)
     # Without global_scale=, a two-level scheme takes scale= as its global scale.

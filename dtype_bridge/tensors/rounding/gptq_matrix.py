@@ -50,7 +50,8 @@ class BlockScales(NamedTuple):
 def round_to_nearest(x: Tensor, scales: BlockScales, element: Format) -> Tensor:
     """Returns the values that `x` would be quantized to, without the trip through codes.
 
-    It runs for every column, so it works in place on one temporary.
+    `scales.step` is what a code of 1 is worth, and broadcasts against `x`. This runs for every
+    column, so it works in place on one temporary.
     """
     x = x / scales.step
     if element.kind == "int":
@@ -68,7 +69,11 @@ def round_to_nearest(x: Tensor, scales: BlockScales, element: Format) -> Tensor:
 def candidate_scales(
     low: Tensor, high: Tensor, scheme: Scheme, global_scale: Tensor
 ) -> BlockScales:
-    """Returns the scales to try for a block whose rows span `low` to `high`."""
+    """Returns the scales to try for one block, as [candidates, rows], with the usual one first.
+
+    `low` is each row's least value in the block or 0, and `high` its largest or 0. They and
+    `global_scale` are [rows]. Only 8-bit scales use the global scale.
+    """
     element = format_of(scheme.element)
     scale_format = format_of(scheme.scale)
     if scale_format.name == "float32":
@@ -104,8 +109,9 @@ def normalized(hessian: Tensor, device: torch.device) -> Tensor:
 def damped_and_factored(hessian: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the damped Hessian, and the upper triangular U whose U^T U is its inverse.
 
-    The Hessian is first divided by the mean of its diagonal. It raises if no damping lets it
-    factorize.
+    The Hessian is divided by the mean of its diagonal, and damped by adding a multiple of the
+    identity: the least of `_DAMPING` that lets it factorize. It raises if none does. A Hessian of
+    zeros gives the identity for both.
     """
     identity = torch.eye(len(hessian), dtype=hessian.dtype, device=hessian.device)
     if not hessian.any():  # No input was seen, so every column counts the same.
@@ -136,8 +142,9 @@ def reduce_in_groups(values: Tensor, groups: Tensor | None, reduction: str) -> T
 def _round_panel(trials: Tensor, upper: Tensor, scales: BlockScales, element: Format) -> Tensor:
     """Rounds `trials` [columns, candidates, rows] in place, and returns their weighted errors.
 
-    Before a column is rounded, it takes the errors of those before it, weighted by its part of U.
-    `upper` is the panel's square of U, the Cholesky factor of the inverse Hessian.
+    `trials` has a copy of the panel for each candidate in `scales`, and `upper` is the panel's
+    square of U. Before a column is rounded, it takes the errors of those before it, weighted by its
+    part of U. The errors have the shape of `trials`: column j's is (value - rounded) / U[j, j].
     """
     errors = torch.empty_like(trials)
     flat_errors = errors.flatten(1).mT  # A view, as [candidates x rows, columns].
@@ -167,6 +174,7 @@ class MatrixRounder:
         global_scale: Tensor,
         row_groups: Tensor | None,
     ) -> None:
+        """Factors `hessian` [columns, columns]. `global_scale` and `row_groups` are [rows]."""
         self.weight = weight
         self.original = weight.clone()
         self.hessian, self.upper = damped_and_factored(hessian)
@@ -175,7 +183,7 @@ class MatrixRounder:
         self.global_scale = global_scale
         self.row_groups = row_groups
         self.column_scales: list[BlockScales] = []  # Of each column that has been rounded.
-        self.errors = torch.empty_like(weight)
+        self.errors = torch.empty_like(weight)  # Each rounded value's, as [columns, rows].
         self.updated_end = 0  # The columns before this one have taken every error so far.
 
     def _carry_errors(self, source: slice, target: slice) -> None:
@@ -199,14 +207,19 @@ class MatrixRounder:
         return totals.nan_to_num(math.inf).argmin(0)
 
     def _scales_to_try(self, start: int, end: int) -> BlockScales:
-        """Returns a block's candidate scales, or only each row's best if it spans many panels."""
+        """Returns the candidate scales of the block of columns from `start` to `end`.
+
+        All panels of a block need the same scale. So if it has several, only each row's best
+        candidate is returned, as judged by plain rounding.
+        """
         block = self.weight[start:end]
+        # Each row's range, which rows that share a scale take together.
         low = reduce_in_groups(block.amin(0).clamp(max=0), self.row_groups, "amin")
         high = reduce_in_groups(block.amax(0).clamp(min=0), self.row_groups, "amax")
         candidates = candidate_scales(low, high, self.scheme, self.global_scale)
         if end - start <= _PANEL_COLUMNS:
             return candidates
-        # The loss is estimated by plain rounding. An error e in column j costs (e / U[j, j])^2.
+        # An error e in column j costs (e / U[j, j])^2.
         column_costs = self.upper.diagonal()[start:end].pow(-2)
         losses = []
         for candidate in zip(*candidates, strict=True):  # One entry of each field at a time.
@@ -215,11 +228,12 @@ class MatrixRounder:
         return candidates.picked(self._best_candidates(torch.stack(losses)))
 
     def round_block(self, start: int, end: int, fixed: BlockScales | None) -> BlockScales:
-        """Rounds the columns that share a scale, and returns the scale that each row took.
+        """Rounds the block of columns `start` to `end`, and returns the scale that each row took.
 
-        The columns are `start` to `end`. `fixed` holds scales that they must take, or is None to
-        choose.
+        `fixed` holds scales that the rows must take, or is None to choose. Its fields, like those
+        of the result, are [1, rows].
         """
+        # The block first takes the errors of all earlier columns.
         self._catch_up(start, end)
         scales = self._scales_to_try(start, end) if fixed is None else fixed
         for panel_start in range(start, end, _PANEL_COLUMNS):
@@ -233,7 +247,8 @@ class MatrixRounder:
             self.weight[panel] = trials.gather(1, best_index)[:, 0]
             self.errors[panel] = errors.gather(1, best_index)[:, 0]
             scales = scales.picked(best)
-            # Columns from `updated_end` on receive these errors later, in `_catch_up`.
+            # Later columns make up for the panel's errors. Those from `updated_end` on do so only
+            # in `_catch_up`.
             self._carry_errors(panel, slice(panel.stop, self.updated_end))
         # One candidate is left, so its axis is dropped. `refine` looks the scales up by column.
         by_row = BlockScales(*[part[0] for part in scales])
@@ -241,7 +256,12 @@ class MatrixRounder:
         return scales
 
     def refine(self) -> None:
-        """Runs a sweep of coordinate descent: each value takes the best code, given the others."""
+        """Runs a sweep of coordinate descent: each value takes the best code, given the others.
+
+        A value's optimum is what would make its row's loss least, e^T H e for the row's errors e.
+        Column by column, each value becomes its optimum, rounded under the scale that it already
+        has.
+        """
         weight = self.weight
         # An error in column j shifts the optimum of column i by -coupling[i, j] times as much.
         coupling = self.hessian / self.hessian.diagonal()[:, None]

@@ -75,6 +75,7 @@ def hadamard(x: Tensor, size: int, axis: int = -1, signs: Tensor | None = None) 
         check_tensor(signs, "signs")
         if signs.shape != (size,):
             raise ArgumentError(f"signs has shape {tuple(signs.shape)}, not ({size},).")
+        # Negating a row of the matrix is the same as negating that value of each run.
         matrix = signs.to(matrix)[:, None] * matrix
     # Autocast would lower the precision of the product. It does not know the meta device.
     with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):

@@ -1,6 +1,9 @@
 """From one scheme to another, with no rounding wherever the target can hold the values.
 
 The source is the QuantizedTensor that is converted. The target is a tensor in the new scheme.
+
+The element is the format of the codes. A block is the values that share a scale. The first
+`batch_dims` axes hold tensors that each have their own global scale.
 """
 
 from collections.abc import Sequence
@@ -30,6 +33,7 @@ def _scale_of_each_value(q: QuantizedTensor) -> Tensor:
     """
     element = format_of(q.scheme.element)
     axis = packed_axis_of(q)
+    # The ones are packed along a last axis, which then moves to where `q` has its packed one.
     other_sizes = list(q.data.shape)
     byte_count = other_sizes.pop(axis)
     padded_count = byte_count * 8 // element.bits
@@ -62,7 +66,9 @@ def _inherited_global_scale(
 ) -> Tensor:
     """Returns a global scale under which the largest block scale fits the scale type of `target`.
 
-    If the source has a global scale that can serve, the result differs from it by a power of two.
+    `block_scales` are the float32 scales that the blocks of `target` need in all. The result has
+    one entry for each tensor of its batch. If the source has global scales along no more axes than
+    that, the result differs from them by powers of two.
     """
     scale_format = format_of(target.scheme.scale)
     batch_shape = target.shape[: target.batch_dims]
@@ -82,12 +88,13 @@ def _inherited_scales(source: QuantizedTensor, x: Tensor, target: QuantizedTenso
     """Returns scales for the blocks of `target` that are the source's times powers of two.
 
     Rescaling by a power of two changes only the exponent of a float code, so it usually rounds
-    nothing. `x` holds the values of `source`. `target` gives only the scheme and the layout.
+    nothing. `x` holds the values of `source`. `target` gives only the scheme and the layout. The
+    result is arguments for `quantize`, with a global scale or zero points if the scheme has them.
     """
     scheme = target.scheme
     element = format_of(scheme.element)
     scale_format = format_of(scheme.scale)
-    # Zeros fit any scale, and NaN and infinity none, so these have no say.
+    # Zeros fit any scale, and NaN and infinity none. All three count as 0, and have no say.
     x = x.nan_to_num(0, 0, 0)
     # Each new block starts from the largest scale that its nonzero values had in the source.
     source_scales = _scale_of_each_value(source).nan_to_num(0, 0, 0).masked_fill(x == 0, 0)
@@ -99,6 +106,7 @@ def _inherited_scales(source: QuantizedTensor, x: Tensor, target: QuantizedTenso
         least_scale = (reach_below + reach_above) / (element.max - element.min)
     else:
         least_scale = torch.maximum(reach_above / element.max, reach_below / -element.min)
+    # The source's scale is doubled or halved until it only just reaches the least scale.
     scale = _raised_by_power_of_two(largest_source_scale, least_scale).nan_to_num(0, 0, 0)
 
     global_scale = None
@@ -147,6 +155,8 @@ def transcode(
     block_axis = axes_of(normalize_axis(axis, source.ndim, scheme))[-1]
     keeps_batch = batch_dims in (0, source.batch_dims)  # 0 is the default of `quantize`.
     if may_choose_scales and keeps_batch and only_subdivides_blocks(source, scheme, block_axis):
+        # The source's 2-D blocks become 1-D: its codes are packed along the new axis, and each
+        # scale is repeated. The clone makes sure that the result shares no memory with it.
         repacked = packed_along(source, block_axis)
         with_repeated_scales = with_row_scales(repacked, width=scheme.block[0])
         return cloned(with_repeated_scales)
@@ -165,4 +175,5 @@ def transcode(
     with_inherited_scales = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, scales)
     # A NaN error picks the fresh scales: only they make a block with NaN decode to NaN as a whole.
     is_much_closer = _error(with_inherited_scales, x) * _LEAST_GAIN < _error(with_fresh_scales, x)
+    # The choice is made on the device, so that it needs no sync.
     return _where(is_much_closer, with_inherited_scales, with_fresh_scales)

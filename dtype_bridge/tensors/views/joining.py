@@ -46,6 +46,7 @@ def _checked_parts(tensors: Iterable[Quantized], verb: str) -> list[Quantized]:
     if not parts or not all(isinstance(q, QuantizedBase) for q in parts):
         raise ArgumentError(f"{verb} takes a list of one or more QuantizedTensors.")
     first = parts[0]
+    # It does not for 8-bit codes under one scale, which have no blocks and no packing.
     axis_matters = shapes.depends_on_axis(first)
     expected = first.scheme, first.ndim, first.device, first.batch_dims
     for q in parts:
@@ -108,14 +109,16 @@ def cat(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     nonempty = [shapes.with_plain_scales(q) for q in parts if q.shape[dim]]
     if not nonempty:
         nonempty = [shapes.with_plain_scales(first)]
+    # Parts must not meet inside a block or a byte.
     _check_seams(nonempty, dim)
 
-    # The parts are joined with plain scales, and the result is swizzled as the first part is.
+    # The codes and each kind of scale are joined separately, with the scales as plain grids.
     fields = {name: _joined_field(nonempty, name, dim) for name in tensor_names(first.scheme)}
     shape = list(first.shape)
     shape[dim] = sum(q.shape[dim] for q in parts)
     result = nonempty[0]._with(shape=torch.Size(shape), dtype=dtype, _links=None, **fields)
-    # torch.cat may have changed the strides, so packed codes are made adjacent again.
+    # torch.cat may have changed the strides, so `packed_in_order` makes packed codes adjacent
+    # again. Then the scales are swizzled if those of the first part are.
     result = shapes.with_scale_tiles(
         shapes.packed_in_order(result), shapes.tile_batch_dims_of(first)
     )
@@ -138,4 +141,5 @@ def stack(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     tile_batch_dims = shapes.tile_batch_dims_of(first)
     if tile_batch_dims is None:  # The parts are not swizzled.
         return result
+    # The result has one more of those axes.
     return shapes.with_scale_tiles(result, tile_batch_dims + 1)

@@ -36,6 +36,7 @@ def tensor_core_scheme(scheme: Scheme, has_block_scaling: bool) -> Scheme:
     blocks of 32 with the same scale. If neither applies, it returns `scheme`. `has_block_scaling`
     says that the GPU takes `HARDWARE_BLOCKS`.
     """
+    # The block that Blackwell's tensor cores take for these two formats, such as 32 for MXFP8.
     hardware = HARDWARE_BLOCKS.get((scheme.element, scheme.scale))
     if hardware is None:
         return scheme

@@ -39,7 +39,10 @@ def _keeps_last_axis(items: tuple[object, ...], rank: int) -> bool:
 def _check_write(
     q: QuantizedBase, items: tuple[object, ...], value: QuantizedBase | Tensor
 ) -> None:
-    """Refuses a write that would split blocks or bytes, be lost, or drop a gradient."""
+    """Refuses `q[items] = value` if it would split blocks or bytes, be lost, or drop a gradient.
+
+    It also refuses a `q` that has swizzled scales, or tensor-level scales along leading axes.
+    """
     is_quantized_by_rows = len(q.scheme.block) < 2 and q.axis == q.ndim - 1
     # `depends_on_axis` is true for blocks or packed codes. Those can only be written in whole rows.
     if shapes.depends_on_axis(q) and not (is_quantized_by_rows and _keeps_last_axis(items, q.ndim)):
@@ -112,6 +115,7 @@ def scatter(q: QuantizedBase, index: object, value: QuantizedBase | Tensor) -> N
         value = value.expand(part.shape)
     overwrite(part, value)
 
+    # Store the copy back. An expanded target is refused, as its entries share an address.
     written_fields = [name for name in indexed_fields if name not in shared_fields]
     targets = [getattr(q, name) for name in written_fields]
     check_unexpanded(targets)

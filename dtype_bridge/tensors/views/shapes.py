@@ -112,11 +112,13 @@ def with_scale_tiles(q: Quantized, tile_batch_dims: int | None) -> Quantized:
     # [*matrices, rows, blocks]. `arranged(grid)` is its full shape, with the quantized axis last.
     scale = q.scale
     if q.swizzled:
+        # Unswizzle, and give the grid the order of axes that `q` has.
         in_kernel_order = unswizzle_scales(scale, old_layout.tiled_grid).view(
             old_layout.arranged(old_layout.grid)
         )
         scale = old_layout.from_kernel(in_kernel_order)
     if tile_batch_dims is not None:
+        # Move the quantized axis last, and swizzle each matrix of the new layout.
         scale = swizzle_scales(
             map_as_bytes(scale, new_layout.to_kernel).view(new_layout.tiled_grid)
         )
@@ -180,6 +182,9 @@ def noting_shared_scales(q: Quantized) -> Quantized:
 
     The cut was made by another library, so it is inferred from the storages. If the codes cover
     half of theirs and a scale covers all of its own, that scale also serves the other half.
+
+    `copy_` does not overwrite a marked scale. A traced tensor has no storage to judge by, and is
+    returned as it is.
     """
     if not is_eager(q.data):
         return q
@@ -233,6 +238,7 @@ def permuted(q: Quantized, order: list[int]) -> Quantized:
     row_axes = [axis for axis in order if axis not in axes_of(q.axis)]
     if q.swizzled and row_axes != sorted(row_axes):
         return read_only_copy(permuted(with_plain_scales(q), order), tile_batch_dims_of(q))
+    # Only plain grids have the axes of the values. Tiles and tensor-level scales stay as they are.
     scale = q.scale
     zero_point = q.zero_point
     if q.scheme.block and not q.swizzled:
@@ -264,14 +270,16 @@ def with_row_blocks(q: Quantized) -> Quantized:
 def with_row_scales(q: Quantized, width: int | None = None) -> Quantized:
     """Returns the same values in 1-D blocks along the packed axis, by repeating the scales.
 
-    `width` is the size of the new blocks, and divides that of the old, which is the default.
-    The codes are shared, as by `with_scale_tiles`.
+    `width` is the size of the new blocks, and divides that of the old, which is the default. From
+    (128, 128) to a `width` of 32, each scale is repeated 128 x 4 times. If the blocks change, the
+    result has plain scales, and shares the codes of `q`.
     """
     keeps_width = width is None or q.scheme.block == (width,)
     if len(q.scheme.block) != 2 and keeps_width:
         return q
     q = with_plain_scales(q)
     axis = packed_axis_of(q)
+    # How many values share a scale along each axis. -1 is all of them.
     old_extents = block_extents_of(q)
     # `finer` has the new scheme, but still the old scales.
     finer = q._with(scheme=with_block(q.scheme, width or old_extents[axis]), axis=axis)
@@ -328,9 +336,11 @@ def _matching_axis(
 ) -> int | None:
     """Returns the axis of the shape `new` with the stride that `axis` has in `old`, or None.
 
-    Its size has to be the same too, unless both sizes are multiples of `unit`. From [4, 64] to [8,
-    32], axis 1 matches axis 1 with a `unit` of 32, and matches none with 64 or None.
+    Strides are those of a contiguous tensor. The size has to be the same too, unless both sizes are
+    multiples of `unit`. From [4, 64] to [8, 32], axis 1 matches axis 1 with a `unit` of 32, and
+    matches none with 64 or None.
     """
+    # There may be several, since an axis of size 1 has the stride of the axis before it.
     same_stride_axes = [
         new_axis for new_axis in range(len(new)) if _stride(new, new_axis) == _stride(old, axis)
     ]
@@ -369,6 +379,7 @@ def _axes_of_row(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> li
     # The new axes that lie between those two strides have to cover the row exactly.
     if not row_axes or math.prod([new[axis] for axis in row_axes]) * inner_stride != outer_stride:
         return None
+    # Packed codes still need a new axis to run along, whose size leaves every byte whole.
     keeps_bytes_whole = _matching_axis(old, new, last, pack_size_along(q, last)) is not None
     return row_axes if keeps_bytes_whole else None
 
@@ -382,11 +393,13 @@ def _new_quantized_axes(
     """
     if not depends_on_axis(q):  # 8-bit codes under one scale can take any axis.
         return [len(new) - 1]
+    # How many values share a scale along each axis. -1 is all of them.
     extents = block_extents_of(q)
     new_axes = []
     for axis in axes_of(q.axis):
-        # The axis may change its size by multiples of `unit`.
-        unit: int | None = None  # A block that spans its axis needs all of it.
+        # The axis may change its size by multiples of `unit`, which holds whole blocks and whole
+        # bytes. None forbids any change, for a block that spans its axis.
+        unit: int | None = None
         if not q.scheme.block:
             unit = pack_size_along(q, axis)
         elif extents[axis] != -1:
@@ -428,6 +441,8 @@ def _axes_after_reshape(q: QuantizedBase, shape: Sequence[int]) -> tuple[list[in
     if new_axes is None and is_empty:  # With no values, the last axes serve as well as any.
         new_axes = list(range(len(new_shape)))[-len(axes_of(q.axis)) :]
     if new_axes is not None:
+        # Each tensor of the batch has its own scale, so some new leading axes, before the quantized
+        # ones, have to count exactly these tensors.
         tensor_count = math.prod(old_shape[: q.batch_dims])
         batch_dims = _new_batch_dims(tensor_count, leading_sizes=new_shape[: min(new_axes)])
         if batch_dims is not None:
@@ -443,6 +458,10 @@ def reshaped_sharing_codes(q: Quantized, shape: Sequence[int]) -> Quantized:
     """Returns `q` in another shape, for internal use: it may share the codes but not the scales.
 
     It raises if the new shape would split blocks or bytes, or join values with different scales.
+
+    Two counts of leading axes carry over to the new shape. `batch_dims` counts those with a
+    tensor-level scale for each index. `tile_batch_dims` counts those with a set of swizzled tiles
+    for each index, and is never the smaller.
     """
     if tuple(shape) == tuple(q.shape):
         return q
@@ -451,14 +470,15 @@ def reshaped_sharing_codes(q: Quantized, shape: Sequence[int]) -> Quantized:
     new_shape = tuple(shape) or (1,)  # A scalar is held as a vector.
     is_empty = 0 in (q.shape or (1,))
 
-    tiled_batch_rank = None  # How many leading axes will count matrices with their own tiles.
+    tile_batch_dims = None  # It stays None for plain scales.
     if q.swizzled:
-        # Matrices with their own tiles keep them, and rows that are tiled together stay together.
+        # If each matrix had its own tiles, each will: all axes but the last two count matrices. If
+        # all rows were tiled together, they stay so within each tensor of the batch.
         has_tiles_for_each_matrix = bool(tile_batch_dims_of(q))
-        tiled_batch_rank = (
+        tile_batch_dims = (
             max(len(new_shape) - 2, batch_dims) if has_tiles_for_each_matrix else batch_dims
         )
-    layout = layout_of(new_shape, q.scheme, as_axis(new_axes), batch_dims, tiled_batch_rank)
+    layout = layout_of(new_shape, q.scheme, as_axis(new_axes), batch_dims, tile_batch_dims)
     source = q  # The gradient goes to this one, as `q` may be replaced below.
     if q.swizzled and not _keeps_tiles(q, layout, new_axes):
         q = with_plain_scales(q)  # They are reshaped as a plain grid, and swizzled again below.
@@ -467,6 +487,7 @@ def reshaped_sharing_codes(q: Quantized, shape: Sequence[int]) -> Quantized:
         # An empty tensor may have another number of scales in its new shape.
         return lambda tensor: tensor.new_ones(sizes) if is_empty else tensor.reshape(sizes)
 
+    # The layout has the new shapes of the packed codes, of the scales and of the plain grid.
     result = q._with(
         data=map_as_bytes(q.data, to_shape(layout.data)),
         scale=map_as_bytes(q.scale, to_shape(layout.scale_shape(q.swizzled))),
@@ -475,7 +496,9 @@ def reshaped_sharing_codes(q: Quantized, shape: Sequence[int]) -> Quantized:
         shape=torch.Size(shape),
         axis=as_axis(new_axes),
     )
-    result = with_scale_tiles(packed_in_order(result), tiled_batch_rank)
+    # `packed_in_order` copies packed codes if they are no longer adjacent along their axis.
+    # `with_scale_tiles` swizzles any scales that were made plain above.
+    result = with_scale_tiles(packed_in_order(result), tile_batch_dims)
     return result._with_proxy([source], lambda proxy: proxy.reshape(shape))
 
 

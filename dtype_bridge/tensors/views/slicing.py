@@ -92,7 +92,11 @@ def _slicer(dim: int, start: int, stop: int | None, step: int = 1) -> Callable[[
 
 
 def _sliced_tiles(q: QuantizedBase, dim: int, start: int, stop: int, step: int) -> Tensor | None:
-    """Returns the swizzled scales of a slice as a view of the tiles, or None if no view fits."""
+    """Returns the swizzled scales of a slice as a view of the tiles, or None if no view fits.
+
+    The slice is `start:stop:step` of the values along `dim`. A view fits if that takes whole
+    matrices, or consecutive rows whose ends fall between tiles or at the matrix's end.
+    """
     layout = q._layout()
     tiles = q.scale
     kernel_dim = layout.order.index(dim)  # Its place once the quantized axis is moved last.
@@ -104,6 +108,7 @@ def _sliced_tiles(q: QuantizedBase, dim: int, start: int, stop: int, step: int) 
     is_outermost_row_axis = dim != q.axis and kernel_dim == tiled_batch_rank
     if not is_outermost_row_axis or step > 1:
         return None
+    # In that example, each index of A stands for B rows.
     rows_per_index = layout.rows // max(q.shape[dim], 1)
     first_row = start * rows_per_index
     end_row = stop * rows_per_index
@@ -127,10 +132,12 @@ def _check_cut(
     """
     splits_blocks = False
     if extent > 1:
+        # A slice within one block keeps its scale. Any other has to start where a block does.
         is_in_one_block = start // extent == (stop - 1) // extent
         splits_blocks = not is_in_one_block and (step > 1 or start % extent != 0)
     splits_bytes = False
     if pack > 1:
+        # Both ends have to fall between packs, but `stop` may also be the end of the axis.
         splits_bytes = step > 1 or start % pack != 0 or (stop % pack != 0 and stop < q.shape[dim])
     if splits_blocks or splits_bytes:
         units = f"blocks of {extent}" if splits_blocks else f"packs of {pack} codes"
@@ -163,8 +170,8 @@ def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quan
     new_size = ceil_div(stop - start, step)
     if new_size == size:
         return q
-    # A slice such as 4:9:8 becomes 4:5, and an empty one 0:0, so that the check below passes
-    # wherever it can.
+    # A slice of one value, such as 4:9:8, becomes 4:5, and an empty one 0:0. Otherwise the check
+    # below could refuse a step or a start that makes no difference.
     if new_size == 1:
         stop = start + 1
         step = 1
@@ -175,6 +182,8 @@ def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quan
     codes_per_pack = pack_size_along(q, dim)  # How many codes fill whole bytes.
     _check_cut(q, dim, extent, codes_per_pack, start, stop, step)
 
+    # Swizzled scales are cut as a view if they can be. If not, the slice is taken with plain
+    # scales, and swizzled again as a copy.
     tiles = _sliced_tiles(q, dim, start, stop, step) if q.swizzled else None
     if q.swizzled and tiles is None:
         plain_part = sliced(shapes.with_plain_scales(q), dim, start, stop, step)
@@ -193,6 +202,7 @@ def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quan
     scale = part.scale if tiles is None else tiles
     part = part._with(shape=_resized(q.shape, dim, new_size), scale=scale)
     part = part._with_proxy([q], slice_values)
+    # Scales that also serve values outside the slice are marked, so that `copy_` keeps them.
     has_whole_blocks = _takes_whole_blocks(size, extent, start, stop, step)
     return _marking_shared(part, dim, has_whole_blocks)
 
@@ -231,13 +241,14 @@ def _squeezed(q: Quantized, dim: int) -> Quantized:
     def squeeze(tensor: Tensor) -> Tensor:
         return tensor.squeeze(dim)
 
+    # This squeezes the codes and the plain grids of scales. Swizzled scales follow below.
     result = _map_along(q, dim, squeeze, squeeze)
     scale = result.scale
     # Swizzled scales are [*batch, bytes]. This is the rank of that batch, or None if plain.
-    tiled_batch_rank = shapes.tile_batch_dims_of(q)
-    if tiled_batch_rank is not None:
+    tile_batch_dims = shapes.tile_batch_dims_of(q)
+    if tile_batch_dims is not None:
         kernel_dim = q._layout().order.index(dim)  # Its place with the quantized axis moved last.
-        if kernel_dim < tiled_batch_rank:  # It is one of the tiles' batch axes.
+        if kernel_dim < tile_batch_dims:  # It is one of the tiles' batch axes.
             scale = scale.squeeze(kernel_dim)
     shape = torch.Size([*q.shape[:dim], *q.shape[dim + 1 :]])
     axes = [axis - 1 if axis > dim else axis for axis in axes_of(q.axis) if axis != dim]
@@ -249,17 +260,20 @@ def _squeezed(q: Quantized, dim: int) -> Quantized:
         shape=shape,
         axis=as_axis(axes or [last_axis]),
     )
-    if tiled_batch_rank is not None:
-        largest_batch_rank = max(result.ndim - 2, result.batch_dims)
-        new_batch_rank = scale.dim() - 1
+    if tile_batch_dims is not None:
+        most_tile_batch_dims = max(result.ndim - 2, result.batch_dims)
+        new_tile_batch_dims = scale.dim() - 1
         # [E, 1, K] has tiles for each of E matrices, but [E, K] is one matrix and needs new tiles.
-        if new_batch_rank > largest_batch_rank:
-            result = shapes.read_only_copy(result, tiled_batch_rank)
+        if new_tile_batch_dims > most_tile_batch_dims:
+            result = shapes.read_only_copy(result, tile_batch_dims)
     return result._with_proxy([q], squeeze)
 
 
 def selected(q: Quantized, dim: int, index: int) -> Quantized:
-    """Returns the entry at one index along `dim`, without that axis."""
+    """Returns the entry at one index along `dim`, without that axis.
+
+    It raises if `dim` holds packed codes or 1-D blocks. 2-D blocks that span it become 1-D.
+    """
     size = q.shape[dim]
     if not -size <= index < size:
         raise IndexOutOfRangeError(f"Index {index} is out of range for axis {dim} of size {size}.")
@@ -271,9 +285,10 @@ def selected(q: Quantized, dim: int, index: int) -> Quantized:
 
 
 def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
-    """Returns the entries at these indexes, which are 1-D and not negative.
+    """Returns the entries along `dim` at these indexes, which are 1-D and not negative.
 
-    The codes are copied. Scales that do not vary along `dim` may still be those of `q`.
+    The codes are copied. Scales that do not vary along `dim` may still be those of `q`. It raises
+    if `dim` holds packed codes, or 1-D blocks of a fixed size.
     """
     _check_single_indexes(q, dim, keeps_axis=True)
     extent = block_extents_of(q)[dim]  # How many values share a scale. -1 is all of them.
@@ -291,6 +306,7 @@ def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
         block_indexes = indexes if extent == 1 else indexes // block_size
         return map_as_bytes(grid, lambda scales: scales.index_select(dim, block_indexes))
 
+    # The first function selects from the codes, and the second from each grid with this axis.
     part = _map_along(plain, dim, lambda codes: map_as_bytes(codes, select_values), select_scales)
     part = part._with(shape=_resized(q.shape, dim, indexes.shape[0]), _links=None)
     part = shapes.packed_in_order(part)  # index_select may have changed the strides.
@@ -312,13 +328,18 @@ def _unsqueezed_tiles(q: QuantizedBase, dim: int, own_scale: bool) -> Tensor:
 
 
 def unsqueezed(q: Quantized, dim: int, own_scale: bool = False) -> Quantized:
-    """Inserts an axis of size 1. With `own_scale`, it counts as one more of the `batch_dims`."""
+    """Returns a view of `q` with an axis of size 1 inserted at `dim`.
+
+    The tensor-level scales gain that axis too if it lies among the `batch_dims`. `own_scale`
+    extends this to an axis right after those, so that each part of a stack can keep its own scale.
+    """
     is_batch_axis = dim < q.batch_dims or (own_scale and dim == q.batch_dims)
     changes: dict[str, object] = {}
     for name in SCALE_FIELDS:
         scales = getattr(q, name)
         if scales is None:
             continue
+        # A tensor-level scale has only the batch axes.
         if name in tensor_level_fields(q.scheme):
             if is_batch_axis:
                 changes[name] = scales.unsqueeze(dim)
@@ -393,7 +414,10 @@ def _with_slice(q: Quantized, dim: int, item: slice) -> Quantized:
 
 
 def indexed(q: Quantized, index: Any) -> Quantized:
-    """Returns `q[index]`, for integers, slices, None, an ellipsis and at most one array."""
+    """Returns `q[index]`, for integers, slices, None, an ellipsis and at most one array.
+
+    The result is a view where the scales allow one. With an array, it is always a copy.
+    """
     items = list(index) if isinstance(index, tuple) else [index]
     # `item is None` would make torch.compile specialize on a slice's bounds, so isinstance is used.
     named_axis_count = len(
@@ -458,15 +482,18 @@ def _part_sizes(sizes: int | Sequence[int], size: int, dim: int) -> Sequence[int
 
 
 def split(q: Quantized, sizes: int | Sequence[int], dim: int) -> tuple[Quantized, ...]:
-    """Cuts `q` into parts along `dim`, as `torch.split` does."""
+    """Cuts `q` into parts along `dim`, as `torch.split` does.
+
+    A part is a view, unless it cuts through swizzled tiles. Then it is a read-only copy.
+    """
     dim = normalize_dim(dim, q.ndim)
     size = q.shape[dim]
     edges = [0, *itertools.accumulate(_part_sizes(sizes, size, dim))]
     unswizzled: Quantized | None = None  # Made once, and not for each part that needs it.
     parts = []
     for start, stop in itertools.pairwise(edges):
-        cuts_tiles = q.swizzled and stop - start != size
-        has_view = not cuts_tiles or _sliced_tiles(q, dim, start, stop, step=1) is not None
+        is_part_of_swizzled = q.swizzled and stop - start != size
+        has_view = not is_part_of_swizzled or _sliced_tiles(q, dim, start, stop, step=1) is not None
         if has_view:
             parts.append(sliced(q, dim, start, stop))
             continue

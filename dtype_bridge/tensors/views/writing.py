@@ -76,6 +76,7 @@ def _quantized_like(q: Quantized, x: Tensor, shared_fields: tuple[str, ...]) -> 
     )
     is_clipped = _would_be_clipped(values, quantized)
     can_read_without_sync = values.is_cpu and backends.is_eager(values)
+    # Reading the result would wait for the device or break a trace, so the device asserts it.
     if not can_read_without_sync:
         assert_without_waiting(~is_clipped, refusal)
         return result
@@ -96,6 +97,7 @@ def _laid_out_like(q: QuantizedBase, other: QuantizedBase) -> QuantizedBase:
 
     It raises if `other` has another scheme or axis, or more `batch_dims`.
     """
+    # The axis matters only to blocks and to packed codes.
     has_other_axis = shapes.depends_on_axis(q) and other.axis != q.axis
     if other.scheme != q.scheme or has_other_axis or other.batch_dims > q.batch_dims:
         raise ArgumentError(
@@ -173,6 +175,7 @@ def overwrite(q: QuantizedBase, other: QuantizedBase | Tensor) -> None:
     A plain tensor is quantized first. Outside torch.compile, the gradient of `q` then reaches
     `other` and no longer the old values.
     """
+    # This refuses a read-only copy, and a part of a tensor whose gradient is being recorded.
     _check_writable(q)
     links = q._links or Links()
     if getattr(other, "shape", None) != q.shape:
@@ -180,6 +183,7 @@ def overwrite(q: QuantizedBase, other: QuantizedBase | Tensor) -> None:
         raise ArgumentError(f"copy_ needs a tensor of shape {tuple(q.shape)}, not {shape}.")
     if not isinstance(other, QuantizedBase):
         other = _quantized_like(q, other, links.shared)
+    # It gets the device of `q`, and scales of the same shapes.
     other = _laid_out_like(q, other)
     # These scales also serve values outside this view, so they are compared and not written.
     for name in links.shared:
