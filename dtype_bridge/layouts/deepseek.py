@@ -1,4 +1,10 @@
-"""DeepSeek's FP8 and MXFP4, which are also transformers' "fp8". weight_scale_inv multiplies."""
+"""DeepSeek's FP8 and MXFP4, which are also transformers' "fp8". weight_scale_inv multiplies.
+
+`declared` is the scheme that the config gives a weight, if any. A config's `block` is a JSON
+object, such as its "quantization_config". `setting` reads the first of some keys that is set, with
+a check of its type, and `word` reads one as a lower-case string, or "". A config's rule picks each
+layer's schemes, from the names that the layer goes by and those of its classes.
+"""
 
 from collections.abc import Iterator
 
@@ -51,15 +57,16 @@ def _read_stack(declared: Scheme | None, data: Tensor, scale: Tensor) -> Quantiz
     if not (is_stack and data.dtype in FP8 and scale.dtype in WIDE_FLOATS):
         return _read(declared, data, scale)
     experts, rows, columns = data.shape
-    block = declared.block if declared and len(declared.block) == 2 else USUAL_TILE
-    if scale.shape == (experts, ceil_div(rows, block[0]), ceil_div(columns, block[1])):
-        return _read(Scheme(data.dtype, block), data, scale)
+    # The rows and columns that one scale covers: the config's, or else 128 x 128.
+    tile = declared.block if declared and len(declared.block) == 2 else USUAL_TILE
+    if scale.shape == (experts, ceil_div(rows, tile[0]), ceil_div(columns, tile[1])):
+        return _read(Scheme(data.dtype, tile), data, scale)
     if scale.numel() == experts:
         return QuantizedTensor(data, scale.float().reshape(experts), data.dtype)
     is_by_gate_and_up = scale.numel() == 2 * experts and rows % 2 == 0
     if is_by_gate_and_up:  # The first half of an expert's rows is its gate, and the rest its up.
         row_scales = scale.reshape(experts, 2, 1).repeat_interleave(rows // 2, dim=1)
-        return quantized_from(None, data, row_scales)
+        return quantized_from(None, data, row_scales)  # None: the config's block does not apply.
     return _read(declared, data, scale)
 
 
@@ -79,6 +86,7 @@ def read_config(block: Block) -> HfQuantization:
     expert_dtype = word(block, "expert_dtype")
     if expert_dtype not in ("", "fp8", "fp4"):
         raise ArgumentError(f"fp8 with expert_dtype={block['expert_dtype']!r} is not supported.")
+    # The weights' block and scale format, with MXFP8's or FP8's defaults.
     is_mx = word(block, "quant_method") == "mxfp8"
     usual_block = (1, 32) if is_mx else ()  # () is one scale for the whole tensor.
     usual_scale = "e8m0" if is_mx else "float32"
@@ -92,4 +100,5 @@ def read_config(block: Block) -> HfQuantization:
     experts = dense._replace(scheme=PRESETS["mxfp4"]) if expert_dtype == "fp4" else dense
     if algorithm := word(block, "moe_quant_algo"):  # ModelOpt converted the experts afterwards.
         experts = modelopt.choice_for({"quant_algo": algorithm})  # Its weight and input schemes.
+    # `dense` goes to each Linear and `experts` to each expert, unless the config skips it.
     return for_linears("fp8", block, dense, experts)

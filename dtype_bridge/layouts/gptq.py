@@ -2,6 +2,12 @@
 
 A weight has N outputs and K inputs, and a word is an int32 that holds several codes. The zero
 points are words [groups, N x bits / 32], and the scales are [groups, N].
+
+A g_idx gives the group of each of the K columns. `declared` is the scheme that the config gives a
+weight, if any. A config's `block` is a JSON object, such as its "quantization_config". `setting`
+reads the first of some keys that is set, with a check of its type, and `word` reads one as a
+lower-case string, or "". A config's rule picks each layer's schemes, from the names that the layer
+goes by and those of its classes.
 """
 
 import functools
@@ -65,7 +71,7 @@ def _bits_per_code(zeros: Tensor, scales: Tensor) -> int:
 
 def _zero_points(zeros: Tensor, bits: int, config: HfQuantization) -> Tensor:
     """Returns the true zero points as [N, groups], whichever way the writer offset them."""
-    stored = codes_in(zeros, bits)
+    stored = codes_in(zeros, bits)  # Unpacked to [groups, N].
     zero_points = stored
     if config.packing is Packing.GPTQ:  # Each is one too low, and wraps: in 4 bits, 15 means 0.
         zero_points = (stored + 1) & (2**bits - 1)
@@ -106,15 +112,17 @@ def _read_reordered(
 ) -> Tensor:
     """Returns the float32 values of a weight in activation order.
 
-    `groups` says which group each column is in.
+    The result is [N, K]. `groups` is the g_idx: in activation order, a group's columns are not
+    adjacent. Raises if it does not fit the codes and scales. `declared` is not used.
     """
     bits = _bits_per_code(zeros, scales)
-    codes = codes_in(words.t(), bits)
+    codes = codes_in(words.t(), bits)  # [N, K]
     g_idx = groups.long()
     group_count, out_features = scales.shape
     is_in_range = g_idx.is_meta or bool(((g_idx >= 0) & (g_idx < group_count)).all())
     if g_idx.shape != codes.shape[1:] or len(codes) != out_features or not is_in_range:
         raise CheckpointError("Its g_idx does not give each column one of its groups.")
+    # Indexing [N, groups] by g_idx gives each column its group's zero point and scale.
     centred = codes.float() - _zero_points(zeros, bits, config)[:, g_idx]
     return centred * scales.mT.float()[:, g_idx]
 
@@ -129,12 +137,15 @@ def _is_in_order(groups: Tensor) -> bool:
 
 
 def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
-    """Yields the weights of a checkpoint whose config says that GPTQ packed them."""
+    """Yields the weights of a checkpoint whose config says that GPTQ packed them.
+
+    One whose g_idx reorders its columns fits no scheme, and is read as float32 values.
+    """
     if config is None or config.packing in (None, Packing.AWQ):
         return
     layout = WeightLayout(SUFFIXES, (torch.int32,), functools.partial(_read, config), ("g_idx",))
     for weight in weights_in(shards.headers, layout):
-        g_idx_name = weight.tensors[-1]
+        g_idx_name = weight.tensors[-1]  # The layout's optional tensor. None if it is absent.
         if g_idx_name is None or _is_in_order(shards.read(g_idx_name)):
             yield weight
         else:
@@ -178,12 +189,15 @@ def _layer_overrides(block: Block) -> list[tuple[re.Pattern[str], LayerConfig]]:
             if not isinstance(changes, Mapping):
                 raise ArgumentError(f"{key} must give {rule!r} an object, not {changes!r:.80}.")
             # GPTQModel marks a rule that quantizes with "+:", and one that skips with "-:".
-            source = rule.removeprefix("+:").removeprefix("-:")
+            pattern = rule.removeprefix("+:").removeprefix("-:")
             is_layer_name = key == "extra_config" and re.fullmatch(r"[\w.]+", rule)
             if is_layer_name:
-                source = rf"{re.escape(rule)}$"
-            choice = IGNORED if rule.startswith("-:") else _layer_config_of({**block, **changes})
-            overrides.append((regex(source, rule), choice))
+                pattern = rf"{re.escape(rule)}$"
+            # An override inherits each setting that it does not change from the whole config.
+            layer_config = (
+                IGNORED if rule.startswith("-:") else _layer_config_of({**block, **changes})
+            )
+            overrides.append((regex(pattern, rule), layer_config))  # An error quotes `rule`.
     return overrides
 
 
@@ -196,6 +210,8 @@ def _packing_of(method: str, block: Block) -> Packing:
         format_name = word(block, *keys) or "gemm"
     if (packing := _PACKINGS.get((method, format_name))) is None:
         raise ArgumentError(f"{method} in the format {format_name!r} is not supported.")
+    # `meta.quantizer` lists the tools that wrote the checkpoint. GPTQModel offsets the zero points
+    # by one subtraction from each whole word, and not from each code.
     writers = names_in(setting(block, Mapping, "meta") or {}, "quantizer")
     if packing is Packing.GPTQ and any(writer.startswith("gptqmodel") for writer in writers):
         return Packing.GPTQ_BY_WORD

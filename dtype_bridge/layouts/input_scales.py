@@ -33,7 +33,9 @@ def static_input_scale(
     """Returns the keyword arguments that make `quantize` use the stored scale of an input.
 
     `weights` names one weight, or the experts of a stack, which take the largest of their scales.
-    Raises if a scale is missing, or is not positive and finite.
+    `scheme` is the input's. The keys are "scale" or "global_scale", and "zero_point" if the scheme
+    has one: the last that is stored, or else 0. Raises if a scale is missing, or is not positive
+    and finite.
     """
     scales = []
     zero_point = torch.zeros((), device="cpu")
@@ -48,6 +50,7 @@ def static_input_scale(
                 f"The config gives the input of {weight} a static scale, but it is missing. "
                 "To keep the inputs unquantized, pass activations=False."
             )
+        # compressed-tensors' global scale divides the values, and the other scales multiply.
         multipliers = stored[suffix].reciprocal() if suffix == INPUT_DIVISOR else stored[suffix]
         scale = multipliers.max()
         if not 0 < scale < torch.inf:

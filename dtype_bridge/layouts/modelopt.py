@@ -1,4 +1,11 @@
-"""NVIDIA ModelOpt: NVFP4 with a global scale that multiplies, MXFP4, FP8 in blocks, and experts."""
+"""NVIDIA ModelOpt: NVFP4 with a global scale that multiplies, MXFP4, FP8 in blocks, and experts.
+
+A weight [N, K] has N outputs and K inputs, and a stack has one for each of E experts. `declared` is
+the scheme that the config gives a weight, if any. A config's `block` is a JSON object, such as its
+"quantization_config". `setting` reads the first of some keys that is set, with a check of its type,
+and `word` reads one as a lower-case string, or "". A config's rule picks each layer's schemes, from
+the names that the layer goes by and those of its classes.
+"""
 
 import fnmatch
 import itertools
@@ -58,13 +65,18 @@ def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weigh
     """Yields ModelOpt's NVFP4, stacks of experts, MXFP4, and FP8 with 4D block scales.
 
     Its plain FP8 has the same tensors as compressed-tensors', and is left to that layout.
+
+    A WeightLayout takes the suffixes of a weight's tensors, the dtypes of its codes, the function
+    that reads it, and the suffixes of any optional tensors.
     """
     headers = shards.headers
     nvfp4 = WeightLayout(("weight", "weight_scale", "weight_scale_2"), FP4, quantized_from)
     fp8_blocks = WeightLayout(("weight", "weight_scale"), FP8, _read_blocks)
-    suffixes = "_proj", "_proj_weight_scale"
-    global_scale = ("_proj_weight_scale_2",)
-    stacks = WeightLayout(suffixes, (*FP8, *FP4), _read_stack, global_scale, leaf="_proj")
+    stack_suffixes = "_proj", "_proj_weight_scale"
+    optional_suffixes = ("_proj_weight_scale_2",)  # NVFP4's global scale.
+    stacks = WeightLayout(
+        stack_suffixes, (*FP8, *FP4), _read_stack, optional_suffixes, leaf="_proj"
+    )
     yield from weights_in(headers, nvfp4, stacks)
     if config is not None and config.method == "modelopt":
         # MXFP4 has no tensor name of its own, and so is taken only on the config's word.
@@ -117,6 +129,7 @@ def _skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
     An entry of its list is a glob, or consecutive parts of a name: "mlp.gate" matches
     "layers.0.mlp.gate" and not "layers.0.mlp.gate_proj". It covers the modules below a match too.
     """
+    # "mlp.*" and "mlp*" both become "mlp". A lone "*" stays, and matches every layer.
     stems = [entry.removesuffix("*").strip(".") or "*" for entry in entries]
     plain = {stem for stem in stems if set(stem).isdisjoint(_WILDCARDS)}
     # Each glob comes twice: for the module itself, and for all below it.
@@ -134,7 +147,11 @@ def _skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
 
 
 def read_config(block: Block) -> HfQuantization:
-    """Returns the rule of a config: one algorithm, or one for each layer that it lists."""
+    """Returns the rule of a config: one algorithm, or one for each layer that it lists.
+
+    A layer on the skip list, or one that is no Linear, stays unquantized. So does a Linear that a
+    mixed-precision config does not list.
+    """
     mixed = word(block, "quant_algo") == "mixed_precision"
     default = NO_TARGET if mixed else choice_for(block)
     listed = setting(block, Mapping, "quantized_layers") or {}
@@ -147,7 +164,8 @@ def read_config(block: Block) -> HfQuantization:
         if "Linear" not in classes:
             return NO_TARGET
         for name in names:
-            for module in reversed(lineage(name)):  # The nearest entry counts.
+            # The nearest entry counts: that of "a.b", or else that of "a", or else the root's.
+            for module in reversed(lineage(name)):
                 if module in by_name:
                     return by_name[module]
         return default

@@ -43,6 +43,9 @@ def read_quantization(config: object) -> HfQuantization:
     """Returns the rule of a config, which is a folder, file, dict or transformers object.
 
     Raises if the config has no quantization block, or one that is not supported.
+
+    The rule picks each layer's schemes. The quantization block is the JSON object that describes
+    them, such as "quantization_config".
     """
     block = find_block(config)
     if block is None:
@@ -56,4 +59,5 @@ def read_quantization(config: object) -> HfQuantization:
     with naming(f"The {method} config"):
         quantization = _METHODS[method](block)
     kv_cache = block.get("kv_cache_scheme") or block.get("kv_cache_quant_algo")
+    # `find_block` sets NESTED if the block was in text_config, and so covers only the text model.
     return quantization._replace(kv_cache=kv_cache, text_only=bool(block.get(NESTED)))

@@ -42,7 +42,11 @@ def _read(
 
 
 def _block_of(name: str, shards: RawTensors) -> tuple[int, ...]:
-    """Returns a weight's block from the header's metadata. Raises for a class that is not read."""
+    """Returns a weight's block from the header's metadata. Raises for a class that is not read.
+
+    The block is the rows and columns that one scale covers, such as (1, 32), or () if the metadata
+    has none. A weight that has tensors besides its codes, scale and zero point is refused too.
+    """
     try:
         entry = json.loads(shards.metadata[name])
         class_name = entry["_type"]

@@ -42,12 +42,15 @@ def _is_codes(name: str, header: Header, is_quantized: bool, siblings: Iterable[
     An integer or FP4 weight always does. An FP8 weight does if its layer has a scale, or if
     `is_quantized`, which is of the whole checkpoint. `siblings` are the last parts of the names of
     the layer's tensors, such as "weight" and "weight_scale".
+
+    Under another tool's name for codes, such as "qdata", a tensor counts only beside a scale. A
+    vector, a scalar or a tensor of bools never counts.
     """
     leaf = name.rpartition(".")[2]
     is_weight = leaf == "weight" or leaf.endswith(("_proj", "_proj_weight"))
-    is_fp8 = header.dtype.is_floating_point and header.dtype.itemsize == 1
+    is_fp8_or_fp4 = header.dtype.is_floating_point and header.dtype.itemsize == 1
     is_integer = not (header.dtype.is_floating_point or header.dtype.is_complex)
-    if len(header.shape) < 2 or header.dtype == torch.bool or not (is_fp8 or is_integer):
+    if len(header.shape) < 2 or header.dtype == torch.bool or not (is_fp8_or_fp4 or is_integer):
         return False
     has_scale_nearby = any("scale" in sibling for sibling in siblings if sibling != leaf)
     if not is_weight:  # Another tool's name for its codes.
@@ -63,6 +66,7 @@ def check_accounted_for(
     `plain` names the tensors that no layout took, and `quantized` the weights that one found.
     `is_quantized` says whether anything in the checkpoint shows that it is quantized.
     """
+    # The tensors of each layer: "fc.weight" is under layers["fc"]["weight"].
     layers: dict[str, dict[str, Header]] = defaultdict(dict)
     for name, header in headers.items():
         stem, _, leaf = name.rpartition(".")
@@ -75,6 +79,7 @@ def check_accounted_for(
             f"{name} {meaning}. The layer has {', '.join(beside[:_MAX_SIBLINGS_SHOWN])}."
         )
 
+    # First come the names that give a layout away, and then whatever looks like codes.
     for pattern, meaning in _UNREADABLE_NAMES.items():
         for name in filter(pattern.search, plain):
             refuse(name, meaning)

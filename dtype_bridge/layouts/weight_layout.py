@@ -76,6 +76,7 @@ def _block_size(size: int, count: int) -> int | None:
     if count == size:
         return 1
     powers_of_two = [2**exponent for exponent in range(1, size.bit_length())]
+    # An even split is tried last. The last block may be short: 300 values in 3 blocks give 128.
     for extent in (*powers_of_two, size // max(count, 1)):
         if extent and ceil_div(size, extent) == count:
             return extent
@@ -112,25 +113,26 @@ def _inferred_block(
     """Returns the block that the scales imply. Where several fit, the config's comes first.
 
     For example, scales [8, 4] on a weight of `shape` [8, 128] with E8M0 scales give (32,).
-    A block of () is the whole tensor, and (-1,) is a row. Raises if no block fits.
+    A block of () is the whole tensor, and (-1,) is a row. `declared` is the config's scheme, if
+    any. Raises if no block fits.
     """
-    matrix = shape[-2:]
-    grid = _scale_grid(shape, scale)
-    if len(grid) == 2:  # Scales with one axis, and not one for each row, fit no block.
-        if declared is not None and _fits(declared.block, matrix, grid):
+    matrix_shape = shape[-2:]
+    scale_grid = _scale_grid(shape, scale)  # The rows and columns of one matrix's scales.
+    if len(scale_grid) == 2:  # Scales with one axis, and not one for each row, fit no block.
+        if declared is not None and _fits(declared.block, matrix_shape, scale_grid):
             return declared.block
         usual = _USUAL_BLOCKS.get(scale_format)  # MX's 32 values, or NVFP4's 16.
-        if usual and scale.dim() > 1 and _fits(usual, matrix, grid):
+        if usual and scale.dim() > 1 and _fits(usual, matrix_shape, scale_grid):
             return usual
         if scale.numel() == 1:
             return ()
-        if grid == (shape[-2], 1):
+        if scale_grid == (shape[-2], 1):
             return (-1,)
-        height = _block_size(matrix[0], count=grid[0])
-        width = _block_size(matrix[1], count=grid[1])
+        height = _block_size(matrix_shape[0], count=scale_grid[0])
+        width = _block_size(matrix_shape[1], count=scale_grid[1])
         # Any other block is guessed only if there is no config for it to contradict.
         if declared is None and height is not None and width is not None:
-            return USUAL_TILE if _fits(USUAL_TILE, matrix, grid) else (height, width)
+            return USUAL_TILE if _fits(USUAL_TILE, matrix_shape, scale_grid) else (height, width)
     wanted = "no block size" if declared is None else f"not the config's blocks of {declared.block}"
     raise CheckpointError(f"Scales of shape {tuple(scale.shape)} on {shape} values fit {wanted}.")
 
@@ -159,6 +161,7 @@ def quantized_from(
     the codes: FP4 pairs [8, 64] give (8, 128). Raises if the tensors fit no scheme.
     """
     check_codes(data)
+    # The scheme is put together from the element format, scale format, block and zero point.
     usual_element = "e2m1" if data.dtype in FP4 else data.dtype
     element_format = format_of(element or usual_element)
     shape = shape or (*data.shape[:-1], data.shape[-1] * 8 // element_format.bits)

@@ -1,7 +1,8 @@
 """Computes, as transformers does, the buffers that no checkpoint holds, such as rotary tables.
 
 A path is a module's name in the model. Its `lineage` goes from the root down to it: that of "a.b"
-is "", "a" and "a.b".
+is "", "a" and "a.b". The survey lists the model's modules: `modules` by path, and `aliases` with
+all the paths of each. An empty buffer is one on the meta device.
 """
 
 from collections import defaultdict
@@ -61,6 +62,7 @@ def _values_after_init(
             empty[name], filler, device="cpu"
         )
     nearest_first = [survey.modules[name] for name in reversed(lineage(path))]
+    # This takes the first initializer that is not None. Without one, the buffers keep `filler`.
     if initialize := next(filter(None, map(hf.initializer_of, nearest_first)), None):
         initialize(twin)
     return {name: twin.get_buffer(relative_name) for name, relative_name in relative_names.items()}

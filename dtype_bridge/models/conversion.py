@@ -47,10 +47,11 @@ def require_a_change(plan: Plan, is_users_own: bool) -> None:
     if converts_layers or converts_operators or plan.caches:
         return
     reasons = {entry.reason for entry in plan.layers.values()}
+    # A reason says why a layer is not converted, and is "" if nothing stands in the way.
     are_left_by_choice = reasons <= {"", SKIPPED, LEFT_UNQUANTIZED}
     if is_users_own and plan.layers and are_left_by_choice:
         return
-    causes = reasons_to_leave(plan)
+    causes = reasons_to_leave(plan)  # Sentences on why the layers stay unconverted.
     no_layers = "The model has no linear layer, convolution, embedding or experts."
     raise ArgumentError(f"Nothing would be converted. {' '.join(causes) or no_layers}")
 
@@ -115,7 +116,7 @@ def convert(
     audio, as in `checkpoints.convert`, which `processor` or else the model's own prepares.
     `batches` are inputs that are ready, as in `calibrate`.
     """
-    module = pipelines.as_module(model, parts)
+    module = pipelines.as_module(model, parts)  # The model itself, or a pipeline's chosen parts.
     if calibration is None:
         # It raises if any of these is set.
         refuse_without_data(samples=samples, length=length, processor=processor)
@@ -132,7 +133,7 @@ def convert(
     require_a_change(plan, is_users_plan)
 
     is_pipeline = module is not model
-    if is_pipeline:
+    if is_pipeline:  # A batch then runs through the whole pipeline, and not through `module`.
         run = functools.partial(pipelines.run, model, run)
     staged_calibration = None
     if calibration is not None:
@@ -142,6 +143,7 @@ def convert(
     elif batches is not None:
         rank_batches = Batches(module, batches, run, across_ranks)
         staged_calibration = _calibration(survey, rank_batches, bool(smooth))
+    # This calibrates if there is data, converts the weights, and puts them back into the model.
     drive(ModelSource(survey), plan, ModelSink(survey), staged_calibration)
     return model
 

@@ -124,13 +124,14 @@ class _Findings:
 
     def add(self, stage: str, result: CalibratedStage) -> None:
         """Takes in what one stage found."""
-        for name in result.reached:
+        for name in result.reached:  # The layers that some batch used.
             entry = self._planned[name]
-            if name in result.input_ranges:
+            if name in result.input_ranges:  # Its input needed a range, for a static scale.
                 entry = with_input_range(entry, result.input_ranges[name])
             self.layers[name] = entry
         for name, (key_amax, value_amax) in result.cache_amax.items():
             self.caches[name] = CachePlan(key_amax=key_amax, value_amax=value_amax)
+        # The tensors stay in the stage's result. Only the stage that has each is noted.
         self.tensors.stage_of |= dict.fromkeys(result.tensors, stage)
         self.is_smoothed |= result.is_smoothed
         self.not_smoothed += result.not_smoothed
@@ -158,10 +159,12 @@ def _calibrate(
 ) -> _Findings:
     """Calibrates each stage that has no result yet, and returns what all of them found.
 
-    Raises if the batches reached no layer and no cache.
+    `layers` are the plan's entries that convert something. Raises if the batches reached no layer
+    and no KV cache.
     """
     # Results of an earlier run are reused only for the same description.
     job_description = repr((layers, plan.caches, calibration.smooth))
+    # `results` holds each stage's result, in memory or on disk, as a plain tuple.
     with calibration.results(job_description) as results, contextlib.closing(calibration.stages):
         findings = _Findings(plan, layers, results)
         for stage in calibration.stages:
@@ -194,6 +197,7 @@ def drive(
         if not plan.caches and not any(map(_needs_data, layers.values())):
             raise ArgumentError("Calibration is for a scheme, and the plan quantizes nothing.")
         expected_plan, expected_layers = _as_if_calibrated(plan, layers)
+    # A Conversion makes the layers' converted weights from the source, when they are asked for.
     if layers:
         unwritable = sink.unwritable(expected_plan, Conversion(source, expected_layers))
         layers = {name: entry for name, entry in layers.items() if name not in unwritable}

@@ -99,6 +99,7 @@ def _ranks_with(model: nn.Module) -> "distributed.ProcessGroup":
         ranks_by_model[fingerprint].append(rank)
     if len(ranks_by_model) == 1:
         return typing.cast("distributed.ProcessGroup", distributed.group.WORLD)
+    # This makes one process group for each model, and returns the one that has this rank.
     own_group, _ = distributed.new_subgroups_by_enumeration(list(ranks_by_model.values()))
     return typing.cast("distributed.ProcessGroup", own_group)
 

@@ -2,6 +2,8 @@
 
 A block is a module that the model repeats in a list, such as "model.layers.3". A leaf is one item
 of a block's flattened result, so ("model.layers.3", 0) names the first output of that block.
+REST stands for all of the model that is in no block. A tensor's origins are the leaves from which
+it was computed.
 """
 
 import contextlib
@@ -129,6 +131,7 @@ class BlockOrder(Observer):
 
     def needed_after_each(self) -> dict[str, set[LeafKey]]:
         """Returns the blocks in order, each with the outputs that are still needed after it."""
+        # The runs may have called different blocks. This order agrees with every one of them.
         order = list(graphlib.TopologicalSorter(self._predecessors).static_order())
         needed = set(self._needs[REST])
         needed_after = {}

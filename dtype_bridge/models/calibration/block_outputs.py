@@ -96,7 +96,12 @@ class BlockOutputs:
         return (block, sample) in self._results
 
     def _storage_for(self, key: LeafKey, tensor: Tensor) -> _Storage:
-        """Returns a storage with the tensor in its corner: the previous sample's, if possible."""
+        """Returns a storage with the tensor in its corner: the previous sample's, if possible.
+
+        A corner is a leading slice, such as [:10, :10]. If the previous sample's values are a
+        corner of this tensor instead, this tensor replaces them in the storage that both then
+        share.
+        """
         values = tensor.to("cpu", copy=True)
         latest = self._latest.get(key)
         if latest is not None and _is_corner_of(values, latest.values):
@@ -121,6 +126,7 @@ class BlockOutputs:
             dropped = kept.pop(key)
             dropped.storage = None  # An earlier result still holds it, for its shape and dtype.
             self._latest.pop(key, None)
+        # Each tensor in the flattened result becomes a _Kept, which has values only if needed.
         for leaf_index, leaf in enumerate(leaves):
             if not isinstance(leaf, Tensor):
                 continue

@@ -5,7 +5,8 @@ blocks that are done give back what they computed, and the run ends after the cu
 
 A part of the model is one block, or REST: all that is in no block, such as the embedding and the
 lm_head. A stage is the calibration of one part. The source reads the weights from the checkpoint.
-The survey lists the model's modules and tensors, and a path is a module's dotted name.
+The survey lists the model's modules and tensors, and a path is a module's dotted name. The probe is
+a first run, which finds the order of the blocks.
 """
 
 import contextlib
@@ -66,6 +67,10 @@ class BlockwiseModel:
         device: torch.device,
         across_ranks: bool,
     ) -> None:
+        """`samples` are the model's inputs, and `device` is where it runs.
+
+        With `across_ranks` in a distributed job, the ranks that hold this model divide the samples.
+        """
         self._model = model
         self._survey = Survey(model)
         self._source = source
@@ -97,7 +102,8 @@ class BlockwiseModel:
             enclosing_parts = [name for name in lineage(path) if name in self._modules]
             owner_of[path] = enclosing_parts[-1]  # The innermost. REST encloses every module.
             self._modules[owner_of[path]].add(path)
-        ties = defaultdict(list)  # All the places in the model that hold each tensor.
+        # Then the tensors: those that belong in a checkpoint, with tied ones taken together.
+        ties = defaultdict(list)  # For each tensor, all the places that hold it.
         for tensor in self._survey.saved_tensors():
             ties[tensor.identity].append(tensor)
         self._tensors = {name: [] for name in self._modules}
@@ -184,6 +190,7 @@ class BlockwiseModel:
         order = BlockOrder(outside_blocks)
 
         def run_block(block: str, /, *args: Any, **kwargs: Any) -> Any:
+            # Only this block is loaded, and `order` does not follow the functions inside it.
             with order.inside_a_block(), self._loaded(block):
                 return order.run_block(block, self._survey.modules[block], args, kwargs)
 
@@ -200,6 +207,7 @@ class BlockwiseModel:
         the modules and tensors among the blocks that it returns.
         """
         blocks = block_names(self._model)
+        # The probe is repeated, with the repeated blocks moved to REST, until it finds none.
         while True:
             self._assign_to_blocks(blocks)
             if not blocks:
@@ -261,9 +269,13 @@ class BlockwiseModel:
                     self._run(self._model, sample)
 
     def stages(self) -> Generator[Stage, None, None]:
-        """Yields each block that the samples reach while it is in memory, and then the rest."""
-        self._leave_meta_device()
-        needed_after = self._block_order()
+        """Yields each block that the samples reach while it is in memory, and then the rest.
+
+        The caller calibrates each stage before it asks for the next. A block's results are then
+        kept for every sample, so that later stages replay them and need not load that block.
+        """
+        self._leave_meta_device()  # Each weight becomes a blank that takes no memory.
+        needed_after = self._block_order()  # For each block, the outputs that later parts read.
         with (
             self._loaded(REST),
             self._block_forwards_replaced(self._call_block),

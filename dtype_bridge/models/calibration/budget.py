@@ -74,7 +74,7 @@ def _units(survey: Survey, plans: Sequence[Plan]) -> list[list[str]]:
     linked += groups.values()
 
     each_alone = [[name] for name in survey.layers]  # Listed first, these set the units' order.
-    return linked_sets([*each_alone, *linked])
+    return linked_sets([*each_alone, *linked])  # It merges the lists that share a name.
 
 
 def _kl_under_plan(
@@ -100,6 +100,7 @@ def _choose_greedily(options: list[list[_Option]], spare_bytes: float) -> list[_
     """Returns one option for each unit, given each unit's options.
 
     It starts from the smallest ones, and takes the best upgrades while any fits in `spare_bytes`.
+    An upgrade is a step to a larger option, and the best lowers the KL most for each added byte.
     """
     chosen = [min(of_unit) for of_unit in options]  # An option sorts by its bytes first.
     queue: list[_Upgrade] = []
@@ -162,6 +163,7 @@ def _candidate_plans(
     if not plans:
         raise ArgumentError(f"schemes needs at least one scheme, but is {schemes!r}.")
     if any(scheme is None for scheme in wanted):
+        # The survey's entries convert nothing. Each gets a reason, unless it has one already.
         unconverted = {
             name: replace(entry, reason=entry.reason or LEFT_UNQUANTIZED)
             for name, entry in survey.layers.items()
@@ -182,7 +184,7 @@ def _measured_options(
     Warns of the units that no batch reached. Their KL is set so high that they are upgraded first.
     """
     options_by_unit: list[list[_Option]] = [[] for _ in units]
-    unmeasured: dict[str, None] = {}
+    unmeasured: dict[str, None] = {}  # An ordered set of modules.
     for plan_index, candidate in enumerate(plans):
         module_kl = _kl_under_plan(runner, candidate, class_axis)
         for unit, unit_options in zip(units, options_by_unit, strict=True):
@@ -228,6 +230,7 @@ def fit(
     # "not >= 0" refuses NaN too.
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, Real) or not float(max_bytes) >= 0:
         raise ArgumentError(f"max_bytes is a number of bytes, not {max_bytes!r}.")
+    # Check that the smallest option of each unit fits, before anything is run.
     plans = _candidate_plans(survey, schemes, options)
     units = _units(survey, plans)
     min_bytes = survey.other_bytes  # Of the tensors that no plan converts, such as norms' weights.
@@ -238,7 +241,8 @@ def fit(
             f"With these schemes the model takes at least {min_bytes} bytes, "
             f"and max_bytes is {max_bytes}."
         )
-    require_weights(survey)
+    # Measure every option, spend the spare bytes, and take each unit's entries from its plan.
+    require_weights(survey)  # Raises if a weight is meta, on disk or cut by tensor parallelism.
     runner = Runner(survey, Batches(model, batches, run, across_ranks))
     options_by_unit = _measured_options(runner, units, plans, checked_class_axis(class_axis))
     chosen = _choose_greedily(options_by_unit, spare_bytes=float(max_bytes) - min_bytes)

@@ -71,7 +71,11 @@ def _total(by_token: Tensor) -> float:
 
 
 def _token_sums(exact: Tensor, approximate: Tensor, are_logits: bool) -> _TokenSums:
-    """Compares the two models' outputs for one batch, each as [tokens, classes]."""
+    """Compares the two models' outputs for one batch, each as [tokens, classes].
+
+    Unless they `are_logits`, only the signal and the noise are summed, and the KL divergence and
+    the agreement are NaN. Raises if the shapes differ.
+    """
     if exact.shape != approximate.shape:
         raise ArgumentError(
             f"The outputs differ in shape: rows of {tuple(exact.shape)} and "
@@ -149,9 +153,11 @@ def compare(
             "These are the same model, since convert works in place. Convert a copy.deepcopy of it."
         )
     class_axis = checked_class_axis(class_axis)
-    require_weights(reference_survey)
+    require_weights(reference_survey)  # Raises if a weight is meta, on disk or a shard.
     replayable = Batches(reference, batches, run, across_ranks)
     this_ranks_sums = []
+    # `steps(1)` is the number of batches in one pass. `main_output` gives an output as unpadded
+    # rows, and takes the reference both times, so that both outputs are read the same way.
     with evaluating(reference, model), progress("Comparing", replayable.steps(1)) as advance:
         for batch in replayable:
             # The reference gets a copy, since a model may write to its input.
@@ -162,6 +168,7 @@ def compare(
             this_ranks_sums.append(_token_sums(exact, approximate, are_logits))
             del exact, approximate  # Logits are large, so they go before the next run.
             advance()
+    # This raises if no rank had a token.
     replayable.require_some(sum(sums.tokens for sums in this_ranks_sums))
 
     total = _added_up(

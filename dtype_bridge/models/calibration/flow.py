@@ -65,6 +65,7 @@ def _weight_offset(norm: nn.Module, args: Args) -> float | None:
     gains = 2 ** (torch.arange(len(weight), device=weight.device) % 3).float()  # 1, 2, 4, 1, ...
 
     def output_with(new_weight: Tensor) -> Tensor:
+        # The copy gets no bias, since a bias would not grow with the gains.
         trial = shallow_copy(norm)
         parameters = typing.cast(dict[str, Tensor | None], parameters_of(trial))
         parameters["weight"] = new_weight.to(weight.dtype)
@@ -167,6 +168,7 @@ class FlowObserver(Observer):
         if self._is_source(call.name):
             self._depth += 1
         if call.name in self._linears:
+            # The source is None for an input that came from no source.
             self.flow.sources[call.name].add(self._source_of.get(inputs[0]))
             rows = unpadded_rows(inputs[0], call.batch).float()
             self.flow.add_squares(call.name, rows.square().sum(0).cpu())
@@ -184,7 +186,7 @@ class FlowObserver(Observer):
         if call.name in self._reached:
             return
         self._reached.add(call.name)
-        self.check_batches += self._new_batch
+        self.check_batches += self._new_batch  # It is empty if this batch was added already.
         self._new_batch = []
         if call.name in self._norms:
             has_one_input = len(call.args) == 1 and not call.kwargs
@@ -222,7 +224,11 @@ class FlowObserver(Observer):
         return None
 
     def after_function(self, call: FunctionCall, output: object) -> object:
-        """Passes a source on from the input that carries its scale. The other inputs escape."""
+        """Passes a source on from the input that carries its scale. The other inputs escape.
+
+        `_source_of` maps a tensor to the source whose scale it would have. A call inside a source
+        is ignored. A source whose parameter the function takes is noted in `flow.read`.
+        """
         is_inside_source = self._depth != 0
         if is_inside_source:
             return output

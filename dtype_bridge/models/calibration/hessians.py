@@ -4,6 +4,8 @@ X has a row for each token that a weight multiplies, and X^T X is that weight's 
 one pass over the batches, for as many Hessians as fit in memory. An entry is a weight's LayerPlan.
 A stack of experts is one weight whose first axis is the expert, and its entry has `batch_dims` 1.
 The holders of a weight are the layers that are tied to it, its own included.
+The survey lists the model's modules and weights. A stage is the modules whose weights are in memory
+together. A piece is a weight, or those experts of a stack that one round measures.
 """
 
 import math
@@ -87,12 +89,13 @@ def _patches(layer: Convolution, x: Tensor) -> Iterator[Tensor]:
     no padding, an image of [4, 8, 8] gives [1, 6 * 6, 4 * 3 * 3].
     """
     rank = len(layer.stride)  # The number of spatial axes.
-    padding_mode = layer.padding_mode.replace("zeros", "constant")
+    padding_mode = layer.padding_mode.replace("zeros", "constant")  # As `functional.pad` names it.
     images = x if x.dim() == rank + 2 else x[None]  # [images, channels, *spatial axes]
     for image in functional.pad(images, padding_of(layer), padding_mode):
         geometry = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
         # Each turn replaces a spatial axis with its positions, and adds one for the kernel's taps.
         for axis, (size, stride, dilation) in enumerate(geometry, 1):
+            # A kernel of size 3 with dilation 2 spans 5 values, and reads every second of them.
             window = (size - 1) * dilation + 1
             image = image.unfold(axis, window, stride)[..., ::dilation]
         rows = image.movedim(0, rank).flatten(0, rank - 1)  # [positions, channels, *taps]
@@ -108,7 +111,7 @@ def _sum_for_convolution(layer: Convolution, entry: LayerPlan, x: Tensor) -> _Su
             continue
         if groups == 1:
             total.add_rows(0, patches[0])
-        else:
+        else:  # One batched product adds X^T X for all the groups.
             total.gram.baddbmm_(patches.mT.float(), patches.float())
             total.rows.add_(patches.shape[1])
     return total
@@ -202,7 +205,11 @@ class _Round(Observer):
                 self.sums[readers].add_rows(expert - first_expert, x[first_row:end_row])
 
     def add(self, name: str, call: ModuleCall, x: Tensor) -> None:
-        """Sums one call's input, or shares the previous call's sum if it is the same tensor."""
+        """Sums one call's input, or shares the previous call's sum if it is the same tensor.
+
+        `x` is what the weight `name` multiplies in `call`. Its sum waits in `_latest` until another
+        tensor comes, and `readers` lists the weights that were given it meanwhile.
+        """
         entry = self.layers[name]
         is_matrix = len(entry.shape) == 2  # A convolution's sum depends on its geometry too.
         # An inference tensor has no version counter, so a write to it could not be seen.
@@ -213,7 +220,7 @@ class _Round(Observer):
             # It is the same tensor, and nothing has written to it since.
             latest.readers.append(name)
             return
-        self.flush()
+        self.flush()  # The previous input has no more readers, so its sum goes to `sums`.
         total = _sum_of_call(call.module, entry, x, call.batch)
         self._latest = _LatestInput(x, version, total, readers=[name])
 
@@ -254,6 +261,9 @@ def _damped_hessian(
     It is [in_features, in_features], with a first axis for a stack of experts or for a grouped
     convolution. It is None if `experts` covers the whole weight and no input was summed. If a stack
     has only one sum, the Hessian is computed in place in that sum.
+
+    `sums` are this rank's sums of the weight's inputs, and `experts` is the slice of a stack that
+    they cover, or slice(None) for any other weight.
     """
     device = survey.device_of(entry.module)
     matrix_count, in_features = _hessian_shape(survey.modules[entry.module], entry)
@@ -273,7 +283,7 @@ def _damped_hessian(
         return None
     for gram in total.gram:
         gram.triu_().add_(gram.triu(1).mT)  # Mirrors the upper triangle.
-    _damp_(total)
+    _damp_(total)  # It raises the diagonal, the more so the fewer rows were summed.
     has_first_axis = matrix_count > 1 or entry.batch_dims
     return total.gram if has_first_axis else total.gram[0]
 
@@ -301,7 +311,7 @@ def _split_into_rounds(
         matrix_bytes = in_features**2 * torch.float32.itemsize
         max_experts = max(int(round_bytes // matrix_bytes), 1)
         for piece in _pieces(name, layers[name], max_experts):
-            matrices_in_piece = len(range(matrix_count)[piece.experts])
+            matrices_in_piece = len(range(matrix_count)[piece.experts])  # The slice's length.
             piece_bytes = matrices_in_piece * matrix_bytes
             if free_bytes < piece_bytes:
                 rounds.append([])
@@ -357,9 +367,9 @@ def _ties_to_measure(survey: Survey, layers: Mapping[str, LayerPlan]) -> dict[st
     """
     ties = {}
     for name, entry in layers.items():
-        if not entry.is_quantized or entry.tied_to is not None:
+        if not entry.is_quantized or entry.tied_to is not None:  # It names an earlier holder.
             continue
-        holders = survey.tie(name)
+        holders = survey.tie(name)  # The names of all that hold this weight, its own included.
         kinds = {kind_of(survey.layer(holder)) for holder in holders}
         if len(kinds) == 1 and all(kind and kind.takes_inputs for kind in kinds):
             ties[name] = holders
@@ -375,7 +385,9 @@ def each_hessian(
     """Calls `use` with the Hessian of each weight that is given an input.
 
     The batches run once for each round of Hessians that fit in memory together, and at least once.
-    The observers that are given `alongside` see the first round.
+    The observers that are given `alongside` see the first round. Later rounds end each run at the
+    last call of their own layers. The call is `use(name, hessian, experts)`, where `experts` is the
+    slice of a stack that the Hessian is for, or slice(None) for any other weight.
     """
     runner = stage.runner
     survey = runner.survey
@@ -385,7 +397,7 @@ def each_hessian(
     steps = runner.batches.steps(len(rounds))  # One for each run, and one for each Hessian.
     if steps:
         steps += sum(len(pieces) for pieces in rounds)
-    counter = _CallCounter(list(by_module(layers)))
+    counter = _CallCounter(list(by_module(layers)))  # It tells later rounds when they can stop.
     with progress("GPTQ", steps) as advance:
         for pieces in rounds:
             # Each layer that holds one of this round's weights, and which experts are measured.

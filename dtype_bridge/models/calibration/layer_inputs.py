@@ -67,7 +67,8 @@ def _experts_argument_without_padding(num_experts: int, is_real: Tensor, x: Tens
 def inputs_of(call: ModuleCall) -> dict[str, WeightInput]:
     """Returns what each weight of a layer is multiplied with in this call, by its attribute.
 
-    It is empty where that is unknown. For a stack of experts, this runs the experts.
+    For a Linear that is {"weight": its first tensor argument}. It is empty where the input is
+    unknown or not floating, as an embedding's is. For a stack of experts, this runs the experts.
     """
     kind = kind_of(call.module)  # It has the attributes of the layer's weights, and their axes.
     assert kind is not None

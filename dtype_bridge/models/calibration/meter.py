@@ -93,7 +93,11 @@ class Meter(OperatorObserver):
 
 
 def with_sqnr(plan: Plan, energies_by_rank: list[dict[str, Energies]]) -> Plan:
-    """Returns the plan with the SQNR of each layer and operator that was measured."""
+    """Returns the plan with the SQNR of each layer and operator that was measured.
+
+    `energies_by_rank` has each rank's sums of squares, by name. An SQNR is in decibels, and is None
+    if no signal was measured, or if a sum is not finite.
+    """
 
     def sqnr_of(name: str) -> float | None:
         measured = [energies[name] for energies in energies_by_rank if name in energies]

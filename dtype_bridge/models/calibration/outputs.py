@@ -53,12 +53,13 @@ def main_output(
 
     The output is the first floating tensor that has an axis, and those under `_LOGITS_KEYS` come
     first. Padding is left out. Raises if there is no floating tensor, or if it has no such
-    `class_axis`.
+    `class_axis`. That axis becomes the columns. With None the rows are not logits, and with "auto"
+    the axis is guessed. `batch` is the model's input, whose attention_mask marks the padding.
     """
     fields = dict(output) if isinstance(output, Mapping) else {}
     logits_fields = [fields.get(key, getattr(output, key, None)) for key in _LOGITS_KEYS]
-    leaves = [*logits_fields, *tree_leaves(fields or output)]
-    floats = [y for y in leaves if isinstance(y, Tensor) and y.is_floating_point()]
+    candidates = [*logits_fields, *tree_leaves(fields or output)]
+    floats = [y for y in candidates if isinstance(y, Tensor) and y.is_floating_point()]
     if not floats:
         raise ArgumentError(
             f"The model's output, a {type(output).__name__}, holds no floating tensor. Pass "
@@ -66,8 +67,8 @@ def main_output(
         )
     y = next((y for y in floats if y.dim()), floats[0])  # A scalar is likely to be a loss.
     if class_axis == "auto":
-        is_named = any(y is each for each in logits_fields)
-        class_axis = _usual_class_axis(model, y, output, is_named)
+        is_under_logits_key = any(y is each for each in logits_fields)
+        class_axis = _usual_class_axis(model, y, output, is_under_logits_key)
     if class_axis is None or not y.dim():
         return unpadded_rows(y, batch).float(), False
     if not -y.dim() <= class_axis < y.dim():

@@ -200,12 +200,13 @@ class Runner:
                 module = self.survey.modules[name]
                 before = functools.partial(dispatcher.before_module, observer, name)
                 after = functools.partial(dispatcher.after_module, observer, name)
+                # A hook's handle removes the hook when its context ends.
                 hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(
                     module.register_forward_hook(
                         after,
                         with_kwargs=True,
-                        always_call=True,
+                        always_call=True,  # Even if the module raises.
                         prepend=observer.sees_output_first,
                     )
                 )
@@ -225,7 +226,11 @@ class Runner:
         advance: Callable[[], None] = lambda: None,
         with_gradients: bool = False,
     ) -> None:
-        """Runs each batch once, and calls `advance` after it. Raises if no rank had a batch."""
+        """Runs each batch once, and calls `advance` after it. Raises if no rank had a batch.
+
+        The observers are told of each batch, and of the modules and functions that they watch. The
+        model is in eval mode, and records gradients only `with_gradients`.
+        """
         dispatcher = _Dispatcher(observers)
         count = 0
         with contextlib.ExitStack() as stack:

@@ -38,7 +38,8 @@ _NEEDS_GRADIENT = "Measuring each layer takes a backward pass through the model"
 def _loss(rows: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
     """Returns the cross-entropy with sampled labels, or else a random projection of the rows.
 
-    Raises if a row holds NaN, or has no finite value. A logit of -inf is allowed.
+    `rows` is the model's output as [tokens, classes], and they get the projection unless they
+    `are_logits`. Raises if a row holds NaN, or has no finite value. A logit of -inf is allowed.
     """
     if not rows.isfinite().any(1).all() or rows.isnan().any():
         raise ArgumentError("The model's output held NaN or infinity.")
@@ -70,7 +71,7 @@ class _Sensitivity(Observer):
     ) -> None:
         self.modules = list(replacements)
         self.totals: dict[str, float] = defaultdict(float)  # Of the modules that were measured.
-        self.tokens = 0
+        self.tokens = 0  # The rows of the model's outputs so far.
         self._survey = survey
         self._replacements = replacements
         self._class_axis = class_axis
@@ -121,7 +122,8 @@ class _Sensitivity(Observer):
 
         In the backward pass, the hook computes `replacement(*args, **kwargs)`, which is the output
         of the converted layer, and adds the effect of the difference to the total of `module`. This
-        method turns gradients on, and raises in inference mode.
+        method turns gradients on, and raises in inference mode. The axes of the output before
+        `first_feature_axis` count its tokens.
         """
         exact = _first_float(output)
         if exact is None:
@@ -171,7 +173,11 @@ class _Sensitivity(Observer):
         return function(*args, **kwargs)
 
     def after_function(self, call: FunctionCall, output: object) -> object:
-        """Watches a function that takes a layer's weight, as in nn.MultiheadAttention."""
+        """Watches a function that takes a layer's weight, as in nn.MultiheadAttention.
+
+        Returns the output with one gradient hook for each such weight. The hook repeats the call
+        with the replacement's weight, and adds the effect to that layer's total.
+        """
         if self._depth:  # Inside a layer's own call, which after_module measures.
             return output
         inputs = call.inputs
@@ -216,7 +222,8 @@ def kl_by_module(
     sensitivity = _Sensitivity(runner.survey, replacements, class_axis)
     with progress("Measuring", batches.steps(1)) as advance:
         runner.run([sensitivity], advance, with_gradients=True)
-    batches.require_some(sensitivity.tokens)
+    batches.require_some(sensitivity.tokens)  # Raises if no rank had a token.
+    # `gathered` lists a value for each rank.
     all_tokens = sum(batches.gathered(sensitivity.tokens))
     kl: dict[str, float] = defaultdict(float)
     for totals in batches.gathered(dict(sensitivity.totals)):

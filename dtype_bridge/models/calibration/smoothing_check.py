@@ -67,7 +67,8 @@ class _OutputObserver(Observer):
 def _relative_error(expected: Tensor, actual: Tensor) -> float:
     """Returns the relative error of a typical row, or infinity if the shapes differ.
 
-    Each column is divided by its root mean square first, so that outliers hide no error.
+    Both are [rows, columns]. Typical is the upper quartile of the rows that are not all zero. Each
+    column is divided by its root mean square first, so that outliers hide no error.
     """
     if expected.shape != actual.shape:
         return math.inf
@@ -155,7 +156,8 @@ class SmoothingCheck:
     def failures(self, candidates: Mapping[str, Smoothing]) -> list[str]:
         """Returns the names of the candidates that change an output. They are found by halving.
 
-        If the model has no floating output, all of them fail.
+        A candidate is the smoothing of one group of layers. All are tried together, and if that
+        fails, each half is tried in the same way. If the model has no floating output, all fail.
         """
         names = list(candidates)
         if self._on_all_ranks(not self._expected):  # There is no output to judge by.

@@ -30,8 +30,9 @@ _MAX_SCALE = 64.0  # And its inverse. More could take a float16 tensor out of it
 def _balancing_scale(survey: Survey, readers: list[str], input_squares: Tensor) -> Tensor:
     """Returns the scale that gives each channel's inputs and weights the same mean square.
 
-    `readers` are the layers that take the input. The scales have a geometric mean of 1 before they
-    are clamped, and a channel whose inputs or weights are all zero gets 1.
+    `readers` are the layers that take the input, and `input_squares` is its sum of squares for each
+    channel. The scales have a geometric mean of 1 before they are clamped, and a channel whose
+    inputs or weights are all zero gets 1.
     """
     weight_squares = torch.zeros_like(input_squares)
     for name in readers:
@@ -68,16 +69,17 @@ def _scale_groups(survey: Survey, flow: Flow) -> list[_ScaleGroup]:
     v_proj. Modules that share a parameter are in one group too. A linear layer can be a reader in
     one group and a source in another, so each member is a pair of a role and a name.
     """
+    # Each link lists members that need one scale: first a layer and the sources of its inputs.
     links = []
     for layer, sources in flow.sources.items():
         named_sources = sorted(source for source in sources if source is not None)
         links.append([("reader", layer), *[("source", source) for source in named_sources]])
-    for holders in _holders(survey).values():
+    for holders in _holders(survey).values():  # The modules that hold each parameter.
         if len(holders) > 1:
             links.append([("reader", name) for name in holders])
             links.append([("source", name) for name in holders])
     groups = []
-    for members in linked_sets(links):
+    for members in linked_sets(links):  # It merges the lists that share a member.
         own_sources = [name for role, name in members if role == "source"]
         own_readers = [name for role, name in members if role == "reader"]
         groups.append(_ScaleGroup(own_sources, own_readers))
@@ -91,6 +93,7 @@ def _can_be_smoothed(group: _ScaleGroup, survey: Survey, flow: Flow, fixed: Cont
     parameter of the group may be used outside its module, or be named in `fixed`.
     """
     for name in group.readers:
+        # `flow.sources` has what fed each linear layer. None stands for a tensor of no source.
         reads_only_sources = name in flow.sources and None not in flow.sources[name]
         if not reads_only_sources:
             return False
@@ -149,6 +152,7 @@ def _smoothing_of(group: _ScaleGroup, survey: Survey, flow: Flow) -> Smoothing:
     norm_offsets = {  # Each of these sources multiplies by its weight + its offset.
         name: offset for name in group.sources if (offset := flow.offsets.get(name)) is not None
     }
+    # Divide the sources' outputs: by the norms' weights, then by linear weights and all biases.
     for name, offset in norm_offsets.items():
         weight = _weight_of(survey, name)
         is_first_norm = not smoothing.replacements
@@ -159,10 +163,12 @@ def _smoothing_of(group: _ScaleGroup, survey: Survey, flow: Flow) -> Smoothing:
         smoothing.replacements[joined(name, "weight")] = new_weight
     for name in group.sources:
         if name not in norm_offsets:  # A linear layer.
+            # For a Linear's [outputs, inputs], this is [outputs, 1].
             by_output_channel = scale.unsqueeze(survey.layers[name].in_axis)
             smoothing.multiply(joined(name, "weight"), 1 / by_output_channel)
         if parameters_of(survey.modules[name]).get("bias") is not None:
             smoothing.multiply(joined(name, "bias"), 1 / scale)
+    # Multiply the readers' weights. For a Linear, the scale is broadcast as [1, inputs].
     for name in group.readers:
         smoothing.input_scales[name] = scale
         by_input_channel = scale.unsqueeze(survey.layers[name].out_axes[0])
@@ -180,6 +186,7 @@ def find_smoothing(
     """
     runner = stage.runner
     survey = runner.survey
+    # One pass over the batches shows which source feeds each layer. The ranks' flows are merged.
     observer = FlowObserver(stage, through_products)
     with progress("Smoothing", runner.batches.steps(1)) as advance:
         runner.run([observer], advance)

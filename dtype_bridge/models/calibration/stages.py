@@ -70,7 +70,8 @@ def _smoothed_parameters(
 ) -> dict[str, Tensor]:
     """Returns the new values of the smoothed parameters, such as the weights of norms.
 
-    Those named in `quantized` are left out. Tied parameters get the same tensor.
+    Those named in `quantized` are left out, as they were smoothed before rounding. The others keep
+    the dtype that the source gives them, and tied parameters get the same tensor.
     """
     by_identity: dict[int, Tensor] = {}
     parameters = {}
@@ -155,10 +156,13 @@ def calibrated_stage(
         smoothed_hessian = smoothing.smoothed_hessian(name, hessian)
         pieces[name].append(conversion.quantized(name, experts, smoothed_hessian))
 
+    # This runs the batches, and calls `run_gptq` for each Hessian. The observers see the first
+    # pass.
     each_hessian(stage, stage_layers, run_gptq, alongside=[range_observer, reach_observer])
     unreached = set(reach_observer.unreached())
     reached = [name for name in stage_layers if name not in unreached]
     quantized_layers = [name for name in reached if stage_layers[name].is_quantized]
+    # Collect the new tensors: the quantized weights, and the other parameters that were smoothed.
     tensors: dict[str, Value] = {}
     for name in quantized_layers:
         entry = stage_layers[name]

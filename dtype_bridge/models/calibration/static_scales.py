@@ -91,7 +91,11 @@ def _operator_plan(name: str, plan: Plan, trace: Trace, fuse: bool) -> OperatorP
 
 
 def _with_operators(plan: Plan, trace: Trace, operators: bool, fuse: bool) -> Plan:
-    """Returns the plan with its functional operators, and with what follows each layer."""
+    """Returns the plan with its functional operators, and with what follows each layer.
+
+    What follows a layer is the batch norm and relu that take its output, which are noted only with
+    `fuse`. Without `operators`, no functional call is planned.
+    """
     layers = {
         name: _with_what_follows(name, entry, trace, fuse) for name, entry in plan.layers.items()
     }
@@ -113,6 +117,9 @@ def _with_ranges(plan: Plan, survey: Survey, ranges: RangeObserver, reach: Reach
     """Returns the plan with the observed ranges of its inputs and KV caches.
 
     A layer that needs a range and was not reached stays unconverted, with a warning and a note.
+
+    `ranges` watched the layers whose input has a static scale, and `reach` all converted ones. Any
+    range from an earlier calibration is dropped.
     """
     layers = {name: replace(entry, input_range=None) for name, entry in plan.layers.items()}
     input_ranges = ranges.input_ranges()
@@ -120,6 +127,7 @@ def _with_ranges(plan: Plan, survey: Survey, ranges: RangeObserver, reach: Reach
         layers[name] = with_input_range(layers[name], span)
     notes = plan.notes
     if unreached := [name for name in reach.unreached() if name in input_ranges]:
+        # The survey's entry of a layer is the one that leaves it unconverted.
         layers |= {name: replace(survey.layers[name], reason=UNREACHED) for name in unreached}
         notes += (note_on_unreached(unreached),)
         warnings.warn(notes[-1], stacklevel=3)
@@ -149,7 +157,7 @@ def calibrate(
     if not isinstance(plan, Plan):
         raise ArgumentError(f"calibrate takes what models.plan returns, not {plan!r}.")
     require_ordinary(survey)  # Raises if the model is converted already.
-    require_weights(survey)
+    require_weights(survey)  # Raises if a weight is meta, on disk or cut by tensor parallelism.
     replayable = Batches(model, batches, run, across_ranks)
     # Case and punctuation do not count, so "min_max" is "minmax".
     observer_name = "".join(filter(str.isalpha, str(observer).lower()))

@@ -62,6 +62,7 @@ class ValueRange:
             return 0.0, 0.0
         if self.percentile is None:
             return self.low, self.high
+        # A bin is the top 16 bits of a float32. The bins are sorted by value, with running counts.
         bins = torch.tensor(list(self.counts), device="cpu")
         counts = torch.tensor(list(self.counts.values()), device="cpu")
         # With its low 16 bits set, a float32 has the largest magnitude of its bin.

@@ -27,6 +27,7 @@ def _activation_of(node: fx.Node) -> str | None:
 
 def rewrite(graph: fx.Graph) -> None:
     """Moves each activation into the product whose result only it reads."""
+    # `node` makes the call, and `result` takes the one output from the list that it returns.
     for node, call, result in products_in(graph, LINEAR, MATMUL, CONV, CONV_TRANSPOSE):
         first_user = min(result.users)  # Nodes compare by their order in the graph.
         activation = _activation_of(first_user)
@@ -36,6 +37,7 @@ def rewrite(graph: fx.Graph) -> None:
         # After `relu_(y)`, later readers of y see the activated values, so they need no other y.
         overwrites_result = is_in_place(first_user) and "out" not in first_user.kwargs
         has_no_other_reader = len(result.users) == 1 or overwrites_result
+        # The product moves down to the activation, so no write or mode switch may lie between.
         if has_no_other_reader and is_clear_between(node, first_user):
             # Later readers are pointed at the activation, which the new call then replaces.
             hand_over(result, first_user)

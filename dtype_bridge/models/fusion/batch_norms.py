@@ -54,8 +54,9 @@ def folded(
 ) -> tuple[Tensor, Tensor]:
     """Returns a weight's scales with the norm's gain in them, and the bias with its shift.
 
-    The fused graph calls this. `scale_bits` are the float32 scales as they are held, and `rank` is
-    the weight's. Raises if the norm needs a gradient.
+    The fused graph calls this. `norm_arguments` are the fields of a _BatchNorm, `scale_bits` are
+    the float32 scales' bits, and `rank` is the weight's. The new scales are [channels, 1, ...].
+    Raises if the norm needs a gradient.
     """
     norm = _BatchNorm(*norm_arguments)
     if norm.is_trainable and torch.is_grad_enabled():
@@ -80,12 +81,13 @@ def _can_take_gain(w: QuantizedNodes) -> bool:
     """
     scheme = w.spec.scheme
     rank = len(w.sizes)
+    # A block of -1 over all axes but the first is one whole output channel.
     is_by_channel = scheme.block == (-1,) and w.spec.axis == tuple(range(1, rank))
     scale_node = w.leaves[1]  # The codes come first.
     has_one_scale = not scheme.block and example(scale_node).dim() == 0
     is_by_tensor = has_one_scale and format_of(scheme.element).bits == 8
     has_plain_scales = scheme.scale == DataType.FLOAT32 and not scheme.zero_point
-    takes_no_gradient = w.proxy is None
+    takes_no_gradient = w.proxy is None  # A proxy is the floating tensor that would take it.
     return has_plain_scales and takes_no_gradient and (is_by_channel or is_by_tensor)
 
 
@@ -122,11 +124,15 @@ def _fold(call: GraphCall, w: QuantizedNodes, norm: fx.Node, norm_arguments: lis
     # A block of -1 over all axes but the first gives each output channel a scale.
     spec = w.spec._replace(scheme=with_block(w.spec.scheme, -1), axis=tuple(range(1, rank)))
     by_channel = w._replace(spec=spec, leaves=(codes, scale))
-    computed_by(call.with_operands(w=by_channel, bias=shift), norm)
+    computed_by(call.with_operands(w=by_channel, bias=shift), norm)  # The call replaces `norm`.
 
 
 def rewrite(graph: fx.Graph) -> None:
-    """Folds each frozen batch norm that alone reads a quantized convolution's result."""
+    """Folds each frozen batch norm that alone reads a quantized convolution's result.
+
+    The convolution must have no activation or residual yet. The norm must keep the result's shape
+    and dtype, and no write or mode switch may lie between the two.
+    """
     for node, call, result in products_in(graph, CONV):
         norm = only_user(result)
         w = call.operands["w"]

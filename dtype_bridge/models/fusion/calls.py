@@ -2,7 +2,8 @@
 
 In a graph, a call has flat arguments: a list of tensors, a list of sizes, and `facts`, which are
 integers that describe the operands. Its route names the implementation that the caller asked for.
-A product is such a call with one unquantized result.
+A product is such a call with one unquantized result. A quantized operand's spec is its scheme and
+layout, its leaves are its codes and scales, and its proxy is a float tensor for its gradient.
 """
 
 import dataclasses
@@ -77,7 +78,8 @@ def _operands(
     """Returns an operator's operands by name, from the flat arguments of its torch operator.
 
     `facts` has each operand's kind. For a quantized one, its spec and whether it has a gradient
-    proxy follow. Each operand takes what it needs from `tensors` and `sizes`, in order.
+    proxy follow. Each operand takes what it needs from `tensors` and `sizes`, in order. `names` are
+    all of the operator's operands, such as "x" and "w". One of the kind ABSENT is left out.
     """
     operands: dict[str, OperandNodes] = {}
     remaining_nodes = iter(tensors)
@@ -159,7 +161,12 @@ def products_in(graph: fx.Graph, *operators: AnyOperator) -> Iterator[ProductCal
 
 
 def add_call(before: fx.Node, call: GraphCall) -> fx.Node:
-    """Adds a node that makes this call. It is the inverse of `read_call`."""
+    """Adds a node that makes this call. It is the inverse of `read_call`.
+
+    The node is put just above `before`, and is returned. Each operand is flattened into `tensors`,
+    `facts` and `sizes`. A quantized one's facts are its kind, its spec, and 1 if it has a proxy or
+    else 0.
+    """
     tensors: list[fx.Node] = []
     facts: list[int] = []
     sizes: list[int | fx.Node] = [0]  # A filler, so that the list is never empty.

@@ -1,4 +1,8 @@
-"""activation(x gate^T) * (x up^T) becomes one gated_linear."""
+"""activation(x gate^T) * (x up^T) becomes one gated_linear.
+
+A call's route names the implementation that its caller asked for. A product is a call of our linear
+operator: its `node` returns a list, and its `result` takes the one output from it.
+"""
 
 import dataclasses
 
@@ -54,5 +58,7 @@ def rewrite(graph: fx.Graph) -> None:
         gated = _as_gated(first.call, second.call) or _as_gated(second.call, first.call)
         are_used_once = only_user(first.result) is node and only_user(second.result) is node
         earlier_product = min(first.node, second.node)  # Nodes compare by their order in the graph.
+        # Both products move down to the mul, which the new call replaces. So no write or mode
+        # switch may lie between.
         if gated and are_used_once and is_clear_between(earlier_product, node):
             computed_by(gated, node)

@@ -31,24 +31,30 @@ class QuantizedInput(NamedTuple):
 
 
 def only_quantized(value: fx.Node) -> QuantizedInput | None:
-    """Returns the nodes that quantize a value, or None if anything else uses it."""
-    by_name = {name_of(user): user for user in value.users}
-    has_repeated_user = len(by_name) != len(value.users)
-    if has_repeated_user or not by_name.keys() <= {"quantize_input", *_AUTOGRAD_HELPERS}:
+    """Returns the nodes that quantize a value, or None if anything else uses it.
+
+    The value may be read by one detach and one gradient proxy. Exactly one `quantize_input` reads
+    either the value or that detach, and nothing else reads the detach.
+    """
+    user_by_name = {name_of(user): user for user in value.users}
+    has_repeated_user = len(user_by_name) != len(value.users)
+    if has_repeated_user or not user_by_name.keys() <= {"quantize_input", *_AUTOGRAD_HELPERS}:
         return None
     # The value is quantized either after a detach or directly.
-    quantizers = [*by_name["detach"].users] if "detach" in by_name else []
+    quantizers = [*user_by_name["detach"].users] if "detach" in user_by_name else []
     quantizers += [user for user in value.users if name_of(user) not in _AUTOGRAD_HELPERS]
     if len(quantizers) != 1 or quantizers[0].target is not inputs.OPERATOR:
         return None
     (node,) = quantizers
     _, static_scales, format_text = node.args
     assert isinstance(format_text, str) and isinstance(static_scales, list)
-    how = format_from_text(format_text)
+    input_format = format_from_text(format_text)
     # If several layers share this node, it lists the static scales of all. The first's are used.
-    own_static = static_scales[: static_count(how.scheme)]
+    own_static = static_scales[: static_count(input_format.scheme)]
     earliest_user = min(value.users)  # Nodes compare by their order in the graph.
-    return QuantizedInput(node, how, own_static, by_name.get("gradient_proxy"), earliest_user)
+    return QuantizedInput(
+        node, input_format, own_static, user_by_name.get("gradient_proxy"), earliest_user
+    )
 
 
 def _duplicate_key(node: fx.Node, read_scale: ReadScale) -> tuple[object, ...] | None:
@@ -79,13 +85,14 @@ def _share_static_scales(first: fx.Node, second: fx.Node) -> None:
     kept_scales = first.args[1]
     dropped_scales = second.args[1]
     assert isinstance(kept_scales, list) and isinstance(dropped_scales, list)
-    products = [user for item in results_of(second).values() for user in item.users]
-    for product in products:
+    # `second` returns a list. The operators read the nodes that take its items.
+    readers = [user for item in results_of(second).values() for user in item.users]
+    for reader in readers:
         for old, new in zip(dropped_scales, kept_scales, strict=False):
-            product.replace_input_with(old, new)
+            reader.replace_input_with(old, new)
     for scale in dropped_scales:
         # A scale has to be defined before `first`. It is an input or attribute, so it can move up.
-        comes_later = scale > first
+        comes_later = scale > first  # Nodes compare by their order in the graph.
         if comes_later:
             first.prepend(scale)
     first.update_arg(1, [*kept_scales, *dropped_scales])
@@ -97,7 +104,7 @@ def rewrite(graph: fx.Graph, read_scale: ReadScale) -> None:
     for node in list(graph.nodes):
         if is_barrier(node):  # It may write to a tensor, or switch a mode such as autocast.
             seen.clear()
-        key = _duplicate_key(node, read_scale)
+        key = _duplicate_key(node, read_scale)  # None unless the node is a step of quantizing.
         if key is None:
             continue
         first = seen.setdefault(key, node)

@@ -1,7 +1,8 @@
 """A norm whose result is only quantized becomes one operator, with the sum that comes before it.
 
 A node's `example` is the fake tensor that the tracer gave it. `argument(node, 2, "weight")` is the
-argument at position 2, or else the one with that keyword.
+argument at position 2, or else the one with that keyword. A quantized result's leaves are its
+codes and scales.
 """
 
 import itertools
@@ -85,9 +86,9 @@ def _spelt_out_rms(node: object) -> _RowNorm | None:
     x may be cast first. The norm has no weight yet.
     """
     # A step that does not match gives None, and so do all the steps after it.
-    x, root = _arguments_if_call(node, "mul", count=2) or (None, None)
-    (shifted,) = _arguments_if_call(root, "rsqrt", count=1) or (None,)
-    mean, eps = _arguments_if_call(shifted, "add", count=2) or (None, None)
+    x, inverse_root = _arguments_if_call(node, "mul", count=2) or (None, None)
+    (mean_plus_eps,) = _arguments_if_call(inverse_root, "rsqrt", count=1) or (None,)
+    mean, eps = _arguments_if_call(mean_plus_eps, "add", count=2) or (None, None)
     if not isinstance(mean, fx.Node) or name_of(mean) != "mean" or "dtype" in mean.kwargs:
         return None
     squares = argument(mean, 0, "input")
@@ -109,6 +110,7 @@ def _norm_behind(y: fx.Node) -> _RowNorm | None:
     """
     if (norm := _called_norm(y)) is not None:
         return norm
+    # Otherwise y has to be weight * normalized, where both y and normalized may have been cast.
     factors = _arguments_if_call(_uncast(y), "mul", count=2)
     if factors is None:
         return None
@@ -121,8 +123,8 @@ def _norm_behind(y: fx.Node) -> _RowNorm | None:
             and weight_example.dtype in WIDE_FLOATS
         ):
             # Shapes are compared as text, as comparing dynamic sizes would add guards on them.
-            is_a_row = str(weight_example.shape) == str(example(y).shape[-1:])
-            return norm._replace(weight=weight) if is_a_row else None  # type: ignore[arg-type]
+            has_one_value_per_channel = str(weight_example.shape) == str(example(y).shape[-1:])
+            return norm._replace(weight=weight) if has_one_value_per_channel else None  # type: ignore[arg-type]
     return None
 
 
@@ -160,7 +162,11 @@ def _can_fuse(norm: _RowNorm, y: fx.Node, quantized: QuantizedInput) -> bool:
 
 
 def _fuse(norm: _RowNorm, eps: float, y: fx.Node, quantized: QuantizedInput) -> None:
-    """Replaces the norm, its quantization and any sum before it by one call."""
+    """Replaces the norm, its quantization and any sum before it by one call.
+
+    `y` is the norm's result, and `quantized` has the nodes that quantize it. If the norm's input is
+    a + b, the call takes a as `x` and b as `residual`, and adds them itself.
+    """
     addends = _fusable_addends(norm, quantized.first)
     x, residual = addends or (norm.x, None)
     given = {"x": x, "weight": norm.weight, "bias": norm.bias, "residual": residual}
@@ -172,7 +178,7 @@ def _fuse(norm: _RowNorm, eps: float, y: fx.Node, quantized: QuantizedInput) -> 
     is_inference = is_from_dynamo and not needs_gradient
     options = NormOptions(out_dtype=None, out_scheme=None, eps=eps)
     call = GraphCall(norm.operator, operands, options, is_inference=is_inference)
-    node = quantized_by(call, quantized)
+    node = quantized_by(call, quantized)  # It adds the call, in place of the quantizing nodes.
     if addends is not None and norm.x.users:
         # Others read the sum too. The call returns [gradient proxy, codes, scales, sum], without
         # the proxy in inference.

@@ -36,7 +36,8 @@ def has_operators_layout(quantized: QuantizedInput) -> bool:
 def quantized_by(call: GraphCall, quantized: QuantizedInput) -> fx.Node:
     """Adds the call with a quantized result, in place of the nodes that have quantized it.
 
-    Returns the call's node.
+    `quantized` has those nodes: `node` quantizes, `first` is the earliest, and `static` lists any
+    static scale, which becomes the call's `out_scale`. Returns the call's node.
     """
     call = call.with_options(out_scheme=quantized.how.scheme)
     if quantized.proxy is not None:  # A gradient is needed, which the inference operator lacks.
@@ -51,6 +52,7 @@ def quantized_by(call: GraphCall, quantized: QuantizedInput) -> fx.Node:
             example(scale_bits),
         )
         call = call.with_operands(out_scale=scale)
+    # The call returns a list, whose items replace the old proxy, codes and scales.
     node = add_call(quantized.first, call)
     if quantized.proxy is not None:
         take_item(node, 0, in_place_of=quantized.proxy)
@@ -74,11 +76,11 @@ def can_replace(quantized: QuantizedInput, start: fx.Node) -> bool:
 def rewrite(graph: fx.Graph) -> None:
     """Has each product quantize its own result, where some kernel writes that scheme."""
     for node, call, result in products_in(graph, LINEAR, GATED_LINEAR, CONV):
-        quantized = only_quantized(result)
+        quantized = only_quantized(result)  # The nodes that quantize it, if nothing else reads it.
         if quantized is None:
             continue
         writable_schemes = _LINEAR_OUTPUT_SCHEMES
         if call.operator is CONV:  # Its kernels write only int8 on the CPU, and FP8 on a GPU.
             writable_schemes = [PRESETS["int8" if example(result).is_cpu else "fp8"]]
         if quantized.how.scheme in writable_schemes and can_replace(quantized, node):
-            quantized_by(call, quantized)
+            quantized_by(call, quantized)  # The new call replaces those nodes.

@@ -18,17 +18,19 @@ def rewrite(graph: fx.Graph) -> None:
 
     The other addend becomes that call's `residual`, and the call takes the sum's place.
     """
+    # `node` makes the call, and `result` takes the one output from the list that it returns.
     for node, call, result in products_in(graph, LINEAR, MATMUL):
-        total = only_user(result)
-        addends = addends_of(total)
-        if total is None or addends is None or "residual" in call.operands:
+        sum_node = only_user(result)
+        addends = addends_of(sum_node)
+        if sum_node is None or addends is None or "residual" in call.operands:
             continue
         first, second = addends
         residual = second if first is result else first
         # A sum in place writes to its first addend.
-        writes_to_residual = is_in_place(total) and first is not result
+        writes_to_residual = is_in_place(sum_node) and first is not result
         # A sum takes its strides from its addends, and a product's result is contiguous.
-        is_dense = example(total).is_contiguous()
+        is_dense = example(sum_node).is_contiguous()
         can_be_added = residual is not result and is_dense and not writes_to_residual
-        if can_be_added and is_clear_between(node, total):
-            computed_by(call.with_operands(residual=residual), total)
+        # The call moves down to the sum, so no write or mode switch may lie between them.
+        if can_be_added and is_clear_between(node, sum_node):
+            computed_by(call.with_operands(residual=residual), sum_node)

@@ -76,7 +76,9 @@ class ChangeMaker:
     def _unquantized_value(self, layer: nn.Module, name: str, dtype: torch.dtype | None) -> Tensor:
         """Returns the new value of a tensor that is not quantized. `dtype` is one to cast it to.
 
-        It is this rank's part, and layers that share the old tensor get the same new one.
+        It is this rank's part, and layers that share the old tensor get the same new one. The
+        values are those in `_new_values`, such as a smoothed norm's, or else what the layer would
+        hold unconverted. `name` is the tensor's attribute, such as "bias".
         """
         given = self._new_values.get(layer, {}).get(name)
         mesh_and_placements = sharding.layout_of_weight(layer, name)
@@ -87,7 +89,7 @@ class ChangeMaker:
                 values = cast(values, dtype)
             if mesh_and_placements is None:
                 return values
-            return distributed(values, *mesh_and_placements)
+            return distributed(values, *mesh_and_placements)  # A DTensor, cut as the old one is.
 
         identity = tie_id_of(held(layer, name))  # It is equal for all layers that hold the tensor.
         is_tied = len(self._survey.holders.get(identity, ())) > 1
@@ -100,7 +102,12 @@ class ChangeMaker:
     def _converted_weight(
         self, layer: nn.Module, name: str
     ) -> tuple[StoredWeight, dict[str, Tensor]]:
-        """Returns the record of a converted weight, and this rank's part of its tensors."""
+        """Returns the record of a converted weight, and this rank's part of its tensors.
+
+        `name` is the weight's name in the plan. The tensors go by their attributes in the layer: an
+        empty one that holds the original dtype, the input's static scales, and the codes and
+        scales.
+        """
         entry = self._layers[name]
         mesh_and_placements = sharding.layout_of_weight(layer, entry.weight)
         weight_sharding = (
@@ -108,31 +115,32 @@ class ChangeMaker:
             if mesh_and_placements is None
             else sharding.sharding_for(entry, *mesh_and_placements)
         )
-        rounded = self._weight_of(name)
-        current = held(layer, entry.weight)
+        rounded = self._weight_of(name)  # The whole weight once converted, and its input's scales.
+        current = held(layer, entry.weight)  # A Parameter, or the record of a quantized weight.
         assert current is not None, "A computed weight is never converted."
         stored = replace(
             record_for(entry, rounded), trainable=is_trainable(current), sharding=weight_sharding
         )
         # `cut` gives this rank's part of each tensor, which is all of it for an unsharded weight.
         dtype_and_input_scales = sharding.cut(stored, side_tensors(stored, rounded))
-        q = rounded.quantized
-        if q is None:  # A weight in a plain dtype has no codes.
+        quantized = rounded.quantized
+        if quantized is None:  # A weight in a plain dtype has no codes.
             return stored, dtype_and_input_scales
         first_name = name if entry.tied_to is None else entry.tied_to
         # A weight that no other layer holds is not in `_ties`, and keeps its own, unshared Tie.
         stored = replace(stored, tie=self._ties.get(first_name, stored.tie))
 
         def record_and_codes() -> tuple[StoredWeight, dict[str, Tensor]]:
-            return stored, sharding.cut(stored, stored.held_tensors(q))
+            return stored, sharding.cut(stored, stored.held_tensors(quantized))
 
         if stored.tie.is_shared:
             # Tied layers all get the codes and scales that are made for the first of them.
             tie_key = first_name, mesh_and_placements
-            first_stored, codes = self._made_once(tie_key, record_and_codes)
+            first_stored, codes_and_scales = self._made_once(tie_key, record_and_codes)
         else:
-            first_stored, codes = record_and_codes()
-        return stored.tied_to(first_stored), dtype_and_input_scales | codes
+            first_stored, codes_and_scales = record_and_codes()
+        # The record has to describe the shared codes, so it takes their names and axis order.
+        return stored.tied_to(first_stored), dtype_and_input_scales | codes_and_scales
 
     def _ordinary_values(
         self, layer: nn.Module, weights: Mapping[str, StoredWeight]
@@ -140,11 +148,12 @@ class ChangeMaker:
         """Returns the layer's unquantized tensors that change when it gets these weights.
 
         They are the weights that are restored, the tensors with new values, and every floating
-        parameter of a layer that is, or was, in a plain dtype.
+        parameter of a layer that is, or was, in a plain dtype. `weights` has the new records, by
+        attribute, and the result goes by attribute too.
         """
         schemes = [stored.entry.scheme for stored in weights.values()]
         plain_dtype = next((scheme for scheme in schemes if isinstance(scheme, torch.dtype)), None)
-        old_weights = stored_weights(layer)
+        old_weights = stored_weights(layer)  # The records from an earlier conversion, if any.
         was_cast = any(not stored.entry.is_quantized for stored in old_weights.values())
         floating = _floating_parameters(layer)
         changed = [*old_weights, *self._new_values.get(layer, ())]
@@ -153,7 +162,7 @@ class ChangeMaker:
 
         values = {}
         for name in dict.fromkeys(changed):
-            if name in weights and weights[name].entry.is_quantized:
+            if name in weights and weights[name].entry.is_quantized:  # It gets codes instead.
                 continue
             takes_plain_dtype = name in floating or name in old_weights
             new_dtype = plain_dtype if takes_plain_dtype else None

@@ -96,12 +96,12 @@ def change_of(
     ordinary_buffers = [
         name for name in values if name in buffers_of(layer) and name not in new_stored_names
     ]
-    buffers = scalars + ordinary_buffers  # All the other values become Parameters.
-    quantized = [name for name, stored in weights.items() if stored.entry.is_quantized]
+    buffer_names = scalars + ordinary_buffers  # All the other values become Parameters.
+    quantized_names = [name for name, stored in weights.items() if stored.entry.is_quantized]
     # The layer loses its old codes and scales, the weights now quantized, and what gets new values.
-    replaced = {*stored_names(layer), *quantized, *values}
+    replaced = {*stored_names(layer), *quantized_names, *values}
     outdated = [name for name in own_tensors(layer) if name in replaced]
-    return LayerChange(weights, NewTensors(values, buffers, outdated))
+    return LayerChange(weights, NewTensors(values, buffer_names, outdated))
 
 
 def _ordinary_order(layer: nn.Module) -> list[str]:
@@ -126,9 +126,12 @@ def _parameter_order(layer: nn.Module, change: LayerChange) -> list[str]:
     """Returns the names of the layer's Parameters after the change, in order.
 
     A weight's stored tensors take its place, so that `restore` gives the original order.
+
+    A weight in a plain dtype stays too, after its stored tensors. Those that are buffers are left
+    out.
     """
     order = []
-    for name in _ordinary_order(layer):
+    for name in _ordinary_order(layer):  # As in the unconverted layer: "weight", "bias".
         stored = change.weights.get(name)
         if stored is not None:
             order += [key for key in stored.tensor_names if key not in change.tensors.buffers]
@@ -190,6 +193,7 @@ class ChangeApplier:
 
     def apply(self, layer: nn.Module, change: LayerChange) -> None:
         """Changes the layer's tensors and records. Its class is left to the caller."""
+        # These are the layer's own dicts, so editing them changes the layer.
         parameters = parameters_of(layer)
         buffers = buffers_of(layer)
         new_stored_names = {
@@ -210,12 +214,13 @@ class ChangeApplier:
                 for name in _parameter_order(layer, change)
             }
             parameters.clear()
-            for name in stored_names(layer):
+            for name in stored_names(layer):  # The old ones, as the records are replaced last.
                 buffers.pop(name, None)
         for name, parameter in new_parameters.items():
             parameters[name] = parameter
         for name in change.tensors.buffers:
             buffers[name] = change.tensors.values[name]
+        # The records go under the attribute WEIGHTS, which a layer with no converted weight lacks.
         vars(layer).pop(WEIGHTS, None)
         if change.weights:
             vars(layer)[WEIGHTS] = change.weights

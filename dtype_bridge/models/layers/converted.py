@@ -127,6 +127,7 @@ class Converted(Derived, ModuleWithStorageHooks):
         if name == hf.SHARDED_FLAG:  # transformers sets it on a layer that it has sharded.
             for key, parameter in list(parameters_of(self).items()):
                 if is_dtensor(parameter):
+                    # It records the cut, and shards codes or scales anew if they need another.
                     sharding.follow_cut(self, key, parameter)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
@@ -161,7 +162,11 @@ class Converted(Derived, ModuleWithStorageHooks):
         return {state_dicts.VERSION_KEY: state_dicts.STATE_VERSION}
 
     def _dtype_bridge_load(self, state: dict[str, Any], prefix: str, report: LoadReport) -> None:
-        """Loads the layer's part of a state dict, or reports why it does not fit."""
+        """Loads the layer's part of a state dict, or reports why it does not fit.
+
+        `prefix` starts the layer's keys, as "fc." does. `report` brings the metadata that was saved
+        with the state, and collects the errors. A state of an earlier version is upgraded first.
+        """
         refusal: str | None
         if report.metadata.get(state_dicts.VERSION_KEY, 0) > state_dicts.STATE_VERSION:
             refusal = f"{prefix[:-1]} was stored by a later dtype_bridge. Upgrade it."
@@ -197,10 +202,11 @@ class Converted(Derived, ModuleWithStorageHooks):
                 return onnx_layers.linear(self, stored, x)
             x = onnx_layers.input_for_own_forward(self, stored, x)
             return super().forward(x, *args, **kwargs)
-        if stand_in is None:
+        if stand_in is None:  # Its own forward gets the input quantized and dequantized again.
             stored = next(iter(weights.values()))
             return super().forward(rounded_input(self, stored, x), *args, **kwargs)
         if x.is_nested:
+            # `over_nested` runs the stand-in on a nested tensor's values, and nests the result.
             return over_nested(functools.partial(stand_in, self, weights), x)
         return stand_in(self, weights, x, *args, **kwargs)
 

@@ -3,7 +3,8 @@
 It keeps no tensor between calls, so a layer's tensors may be swapped, moved or offloaded at will.
 
 The general way is that of `forward.py`, which checks each call anew. The leaves of a quantized
-tensor are the plain tensors that it is made of: its codes and scales.
+tensor are the plain tensors that it is made of: its codes and scales. `stored` is a converted
+weight's record, and its `entry` is the weight's plan. A static scale is fixed by calibration.
 """
 
 from collections.abc import Callable
@@ -48,7 +49,7 @@ def _direct_call_for(stored: StoredWeight) -> _DirectCall | None:
     lacks_scales = entry.is_static and not stored.input_names
     if stored.names is None or stored.sharding is not None or lacks_scales:
         return None
-    weight_names = [name for name in stored.names if name is not None]
+    weight_names = [name for name in stored.names if name is not None]  # Of its codes and scales.
     names = (*stored.static_names, *weight_names)
     schemes = entry.scheme, entry.activations
     layout = entry.shape, entry.in_axis, stored.axis, stored.order
@@ -62,10 +63,10 @@ def _direct_call_for(stored: StoredWeight) -> _DirectCall | None:
 def _first_run(
     layer: nn.Module, stored: StoredWeight, tensors: list[Tensor]
 ) -> tuple[_Run, list[Tensor]]:
-    """Runs a call with all its checks. `tensors` are in the order of a `_Run`.
+    """Runs a call with all its checks, and returns a function that repeats it, and its results.
 
-    Returns a function that repeats it on tensors of the same shapes, strides and dtypes, and then
-    the call's results.
+    `tensors` are the input, its static scales, the weight's leaves and any bias. The function takes
+    such a list, with the same shapes, strides and dtypes.
     """
     entry = stored.entry
     x = tensors[0]
@@ -81,6 +82,7 @@ def _first_run(
     quantize_input = quantizer.found  # It gives the codes, and the scales that are not static.
     # [x, static scales, weight, bias] -> [codes and dynamic scales, static scales, weight, bias]
     leaves = quantize_input(x, static_scales) + tensors[1:]
+    # It takes just the input's leaves, from the front of the list.
     quantized_x = from_leaves(quantizer.request.spec, iter(leaves))
     multiply, results = first_call(call_of(operator, quantized_x, weight, layer.bias), leaves)
 
@@ -120,8 +122,8 @@ def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Te
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return None
 
-    # Collect the tensors, in the order of a `_Run`.
-    out_dtype = None
+    # Collect the tensors: the input, its static scales, the weight's leaves and any bias.
+    out_dtype = None  # None if the result needs no cast.
     if direct.changes_input or compat.is_any_autocast_enabled():
         compute_dtype, out_dtype = compute_and_output_dtypes(stored.entry, x)
         x = rotated(x.to(compute_dtype), stored.entry.rotate)
@@ -132,6 +134,7 @@ def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Te
     # Look the prepared run up by their shapes, strides and dtypes, or else prepare it.
     is_cuda = x.is_cuda
     signature = extension.signature(tensors, _PLAIN)  # None if one is of another class.
+    # Those of torch's settings that the choice of a kernel depends on, such as TF32.
     gpu_settings = settings_key(LINEAR, is_cuda) if is_cuda else None
     key = direct.key, signature, gpu_settings
     run = CACHE.calls[is_cuda].get(key)  # There is one cache for the CPU, and one for GPUs.

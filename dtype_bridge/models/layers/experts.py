@@ -36,7 +36,12 @@ def _routed(
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
-    """Returns, for each token, the weighted sum of its chosen experts' outputs."""
+    """Returns, for each token, the weighted sum of its chosen experts' outputs.
+
+    `hidden_states` is [tokens, hidden]. `top_k_index` has each token's experts and `top_k_weights`
+    their weights, both as [tokens, top_k]. `multiply(name, x, offsets)` multiplies each expert's
+    rows of x by its matrix in the stack `name`, and `offsets` says where each expert's rows end.
+    """
     token_count, top_k = top_k_index.shape
     # There is a row for each token and each of its choices, and the rows are sorted by expert.
     expert_of_row, order = top_k_index.reshape(-1).sort(stable=True)
@@ -58,16 +63,17 @@ def _routed(
 def _llama4(layer: Experts, multiply: Multiply, hidden_states: Tensor) -> Tensor:
     """Returns each expert's outputs in Llama 4.
 
-    Every expert is given every token, times a weight that is zero where it was not chosen.
+    Every expert is given every token, times a weight that is zero where it was not chosen. So
+    `hidden_states` and the result are [experts * tokens, hidden]. `multiply` is as in `_routed`.
     """
     x = hidden_states.reshape(-1, layer.hidden_size)  # Expert 0's rows, then expert 1's, and so on.
     expert_count = layer.num_experts
     rows_per_expert = max(len(x) // expert_count, 1)
     expert_of_row = torch.arange(len(x), device=x.device) // rows_per_expert
     # Rows of zeros give zeros, so they are moved past the last expert, where nothing is computed.
-    experts = torch.where((x != 0).any(1), expert_of_row, expert_count)
-    experts, order = experts.sort(stable=True)
-    offsets = _offsets(experts, expert_count)
+    target_of_row = torch.where((x != 0).any(1), expert_of_row, expert_count)
+    target_of_row, order = target_of_row.sort(stable=True)
+    offsets = _offsets(target_of_row, expert_count)
     gate, up = multiply("gate_up_proj", x[order], offsets).chunk(2, -1)
     # Indexing by `order.argsort()` undoes the sort.
     return multiply("down_proj", up * layer.act_fn(gate), offsets)[order.argsort()]

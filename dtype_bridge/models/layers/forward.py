@@ -3,6 +3,8 @@
 `stored` is a converted weight's record, which says which of the layer's tensors are its codes and
 scales. Its `names` is None for a weight in a plain dtype, such as float16, which has neither. A cut
 is how tensor parallelism has sharded a tensor, and `local` gives this rank's part of one.
+`stored.entry` is the weight's plan, `weights` has a layer's records by attribute, and `tensors` has
+the layer's own parameters and buffers. A static scale is fixed by calibration.
 """
 
 import functools
@@ -58,7 +60,7 @@ def _input_operand(
         x = rotated(x, entry.rotate)
     if entry.activations is None:
         return x
-    if not stored.input_names and entry.is_static:
+    if not stored.input_names and entry.is_static:  # The layer holds no scale for its input.
         raise PathError(
             f"{shown(entry.module)} was called, but calibration never reached it, so its input "
             "has no scale. Calibrate on batches that take this path, or skip the layer."
@@ -150,17 +152,22 @@ def _product(
     if bias is not None and stored.names is None:
         # The layer is in a plain dtype, and adds its bias in the dtype that it had before.
         bias = bias.to(tensors[stored.dtype_name].dtype)
-    weight_cut = _cut_matrix(stored, tensors, x, stored.entry.in_axis)
+    weight_cut = _cut_matrix(stored, tensors, x, stored.entry.in_axis)  # None unless on DTensors.
     if weight_cut is None:
         return multiply(x, bias)
     assert is_dtensor(x)
+    # It calls `multiply` on this rank's part of the input, and makes a DTensor of the result.
     return sharded_product(multiply, x, bias, weight_cut)
 
 
 def _expert_product(
     layer: nn.Module, weights: Weights, name: str, x: Tensor, offsets: Tensor
 ) -> Tensor:
-    """Multiplies each expert's rows of `x` with its matrix in the stack of this name."""
+    """Multiplies each expert's rows of `x` with its matrix in the stack of this name.
+
+    `name` is an attribute such as "down_proj". The rows are sorted by expert, and `offsets` says
+    where each expert's rows end.
+    """
     stored = weights.get(name)
     tensors = own_tensors(layer)
     if stored is None:  # A checkpoint may hold one of the two stacks unquantized.
@@ -187,17 +194,17 @@ def _look_up(table: nn.Embedding, weights: Weights, indices: Tensor) -> Tensor:
         options = {"scale_grad_by_freq": table.scale_grad_by_freq, "sparse": table.sparse}
         rows = functional.embedding(indices, tensors["weight"], table.padding_idx, **options)
         return rows.to(tensors[stored.dtype_name].dtype)
-    q = local_weight(stored, tensors)
+    quantized_table = local_weight(stored, tensors)  # This rank's part of the quantized table.
 
     def rows_at(indices: Tensor) -> Tensor:
         # Single rows can be picked out only if the codes are packed along axis 1, within each row.
-        is_packed_along_rows = axes_of(q.axis)[-1] == 1
+        is_packed_along_rows = axes_of(quantized_table.axis)[-1] == 1
         if not is_packed_along_rows:
-            return functional.embedding(indices, q.dequantize())
-        rows = gathered(q, 0, indices.reshape(-1)).dequantize()
-        return rows.view(*indices.shape, q.shape[1])
+            return functional.embedding(indices, quantized_table.dequantize())
+        rows = gathered(quantized_table, 0, indices.reshape(-1)).dequantize()
+        return rows.view(*indices.shape, quantized_table.shape[1])
 
-    table_cut = _cut_matrix(stored, tensors, indices, in_axis=0)
+    table_cut = _cut_matrix(stored, tensors, indices, in_axis=0)  # None unless on DTensors.
     if table_cut is None:
         return rows_at(indices)
     assert is_dtensor(indices)

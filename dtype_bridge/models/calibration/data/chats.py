@@ -78,7 +78,11 @@ class Template:
             return False
 
     def _left_out(self, record: DataRecord, messages: list[Message], text: str) -> list[str]:
-        """Returns what the text lacks: turns, options such as tools, and fields of the turns."""
+        """Returns what the text lacks: turns, options such as tools, and fields of the turns.
+
+        `messages` are the record's turns as the template was given them, and `text` is what it made
+        of them. A result is, for example, ["text of the system", "tools"].
+        """
         options = record.template_options
         left_out = [
             f"text of the {turn.role}"
@@ -89,6 +93,7 @@ class Template:
         for key in options:
             if self._renders_same_text(text, messages, _without(options, key)):
                 left_out.append(key)
+        # A turn's `others` are its fields besides role and content, such as "tool_calls".
         turn_fields = dict.fromkeys(key for turn in record.turns for key in turn.others)
         for key in turn_fields:
             if self._renders_same_text(text, [_without(each, key) for each in messages], options):
@@ -113,7 +118,7 @@ class Template:
                 continue
             # A template that expects a string prints a list of parts as Python would.
             printed_the_list = in_parts and "'type': 'text'" in text
-            if printed_the_list and results:
+            if printed_the_list and results:  # Such a form is kept only if no other has worked.
                 continue
             results.append(RenderedChat(messages, text, self._left_out(record, messages, text)))
             if not results[-1].left_out:

@@ -62,8 +62,12 @@ def _json_values(text: str, path: Path) -> list[Any]:
 
 
 def _records_in_file(path: Path) -> list[Any]:
-    """Returns the rows of a CSV, the values of a JSON file, or else the file as one record."""
-    if kind := kind_of_file(path):
+    """Returns the rows of a CSV, the values of a JSON file, or else the file as one record.
+
+    An image gives [{"image": "cat.png"}], and a text [{"text": ...}]. A JSON file that is one array
+    gives its items, unless they are the turns of one chat.
+    """
+    if kind := kind_of_file(path):  # "image" or "audio", by the suffix.
         return [{kind: path.name}]
     text = _text_of(path)
     if path.suffix.lower() == ".csv":
@@ -131,6 +135,8 @@ def records_of(given: object, most_from_a_stream: int) -> list[Located] | _Rows:
 
     A single tensor, dict or chat is one record. A path in a list or a stream is replaced by its
     records. At most `most_from_a_stream` items are read from a stream. Raises for anything else.
+    Each record comes with the folder where its relative paths start: the working directory, unless
+    it was read from a file.
     """
     if isinstance(given, str | os.PathLike):
         return _located_at(as_path(given))
@@ -138,7 +144,7 @@ def records_of(given: object, most_from_a_stream: int) -> list[Located] | _Rows:
         return [Located(given, Path())]
     is_indexed = isinstance(given, Sized) and hasattr(given, "__getitem__")
     if is_indexed and not isinstance(given, list | tuple | IterableDataset):
-        return _Rows(given)
+        return _Rows(given)  # A data set, whose rows are read only when they are asked for.
     if not isinstance(given, Iterable):
         raise ArgumentError(f"calibration is a file, a folder or a list, not {given!r:.80}.")
     is_stream = not isinstance(given, list | tuple)

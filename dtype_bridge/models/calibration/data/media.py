@@ -40,11 +40,11 @@ def kind_of_file(path: Path) -> Literal["image", "audio"] | None:
 def _file_of(media: Media) -> Path | io.BytesIO:
     """Returns the path of an image or a recording, or its bytes as a file. Raises for a web URL."""
     given = media.given
-    if isinstance(given, Mapping):
+    if isinstance(given, Mapping):  # As a data set or a chat holds it: {"path": "cat.png"}.
         given = given.get("bytes") or given.get("path") or given.get("url")
     if isinstance(given, bytes):
         return io.BytesIO(given)
-    if isinstance(given, str) and given.startswith("data:"):
+    if isinstance(given, str) and given.startswith("data:"):  # "data:image/png;base64,<bytes>"
         return io.BytesIO(base64.b64decode(given.partition(",")[2]))
     if isinstance(given, str) and given.startswith(("http://", "https://")):
         raise ValueError("calibration fetches nothing. Download it, and give its path")

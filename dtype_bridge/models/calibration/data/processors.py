@@ -74,6 +74,7 @@ class Processors:
         """
         attribute = "image_processor" if kind == "image" else "feature_extractor"
         part = getattr(self.processor, attribute, self.processor)  # It may be that part itself.
+        # Its attributes tell what it takes. What is for neither text nor audio is for images.
         is_for_text = hasattr(part, "get_vocab") or hasattr(part, "tokenizer")
         is_for_audio = hasattr(part, "sampling_rate")
         wants_audio = kind == "audio"

@@ -1,4 +1,9 @@
-"""What a record holds, under the names that data sets give their fields."""
+"""What a record holds, under the names that data sets give their fields.
+
+A record is one item of the calibration data, usually a dict of fields. A chat is a list of turns,
+and a turn's parts are its texts and its media, which are images and recordings. To take a field is
+to remove it from those that are left to read.
+"""
 
 import contextlib
 import json
@@ -143,6 +148,7 @@ class _FieldReader:
             if value is None:
                 continue
             singular = key.rstrip("s")  # "images" holds the same kind of media as "image".
+            # The kind is "image" or "audio". For "file_name", the file's suffix tells which.
             kind = kind_of_file(Path(value)) if key == "file_name" else _PART_KINDS[singular]
             if kind is None:
                 raise ArgumentError(f"{value} is named as no image or recording that is read.")
@@ -177,6 +183,9 @@ class _FieldReader:
         """Yields the texts and media in one item of a turn's content.
 
         An item of an unknown type yields nothing, and is noted in the record's `unused`.
+
+        An item is a string, or a dict such as {"type": "text", "text": "Hi"}. One that only marks a
+        place, as {"type": "image"} does, gets the record's next image or recording.
         """
         if not isinstance(part, Mapping):
             yield from self._text_parts(part if isinstance(part, str) else json.dumps(part))
@@ -250,14 +259,15 @@ class _FieldReader:
         first_of_user.parts[:0] = record.media  # They go before its text.
         record.media = []
         record.template_options = dict(from_json(self._take("chat_template_kwargs")) or {})
-        for key in _FOR_THE_TEMPLATE:
+        for key in _FOR_THE_TEMPLATE:  # "tools" and "documents".
             if value := from_json(self._take(key)):
                 record.template_options[key] = value
 
     def _take_text(self) -> None:
         """Sets the record's text. It stays empty if the fields make a chat instead.
 
-        A prompt and its completion are one text, as they are in training.
+        A prompt and its completion are one text, as they are in training. Otherwise the text is a
+        field such as "text" or "caption", or else a "prompt" that has no response.
         """
         prompt = self._fields.get("prompt")
         completion = self._fields.get("completion")
@@ -279,7 +289,7 @@ class _FieldReader:
         """
         record = self._record
         if "input_ids" in self._fields:
-            mask = self._fields.pop("attention_mask", True)
+            mask = self._fields.pop("attention_mask", True)  # True: no token is padding.
             record.token_rows = _token_rows(self._take("input_ids"), mask)
             self._take("labels")  # They are the tokens again.
         else:
@@ -305,6 +315,7 @@ def record_of(given: Any, folder: Path) -> DataRecord:
     """Returns what one item of the data holds. Its relative paths start at `folder`."""
     if given is None:
         return DataRecord()
+    # A bare value is first made a dict with the one field that would hold it.
     if isinstance(given, str):
         given = {"file_name" if _names_a_media_file(given) else "text": given}
     elif is_chat(given):
@@ -315,6 +326,6 @@ def record_of(given: Any, folder: Path) -> DataRecord:
         given = {"audio": given}
     elif isinstance(given, Tensor | numpy.ndarray) and given.ndim == 1:  # A waveform, or tokens.
         given = {"audio" if torch.as_tensor(given).is_floating_point() else "input_ids": given}
-    if not isinstance(given, Mapping):
+    if not isinstance(given, Mapping):  # What is left has to be tokens, or else this raises.
         return DataRecord(token_rows=_token_rows(given))
     return _FieldReader(given, folder).record()

@@ -1,4 +1,9 @@
-"""Chooses records from all over the data, and makes the model's inputs of them."""
+"""Chooses records from all over the data, and makes the model's inputs of them.
+
+A record is one item of the data: a text, a chat, tokens, or media, which are images and recordings.
+A window is a run of tokens that is short enough for one call of the model. A sample is the model's
+arguments for one call. `spread(items, n)` picks up to n evenly spaced items.
+"""
 
 import functools
 import heapq
@@ -116,8 +121,9 @@ class _SampleMaker:
         self._is_transformers = hf.is_transformers_model(unwrapped(model))
         self._has_decoder = self._is_transformers and model.config.is_encoder_decoder
         self._takes_text = "input_ids" in inspect.signature(unwrapped(model).forward).parameters
-        self._count = data.samples or _SAMPLES
-        self._length = data.length or _LENGTH
+        self._count = data.samples or _SAMPLES  # The most samples.
+        self._length = data.length or _LENGTH  # The most tokens in a window.
+        # A window must not be longer than the model has positions for.
         text_config = model.config.get_text_config() if self._is_transformers else None
         for field in "max_position_embeddings", "max_target_positions":
             if positions := getattr(text_config, field, None):
@@ -152,6 +158,7 @@ class _SampleMaker:
             return self._cutter.of_chat(self._rendered(template, record).text)
         if not record.is_instruction:
             raise ArgumentError("The data has chats, and the model has no chat template.")
+        # The turns were made from fields such as "prompt" and "response", so plain text will do.
         return self._cutter.of_text("\n".join(_texts_of_turns(record)))
 
     def of_window(self, window: Window) -> Sample:
@@ -187,7 +194,11 @@ class _SampleMaker:
         return dict(processor(text=[placeholders + text], return_tensors="pt", **inputs))
 
     def _with_text(self, record: DataRecord) -> Sample:
-        """Returns the inputs of a model that takes text with its images or audio."""
+        """Returns the inputs of a model that takes text with its images or audio.
+
+        A record that is no chat is made into one, in which the user asks about its media. The
+        processor's chat template then gives the tokens and the media's features together.
+        """
         processor = self._processors.processor
         kind = record.all_media[0].kind
         self._processors.part_for(kind)  # Raises if the model takes no such media.
@@ -222,7 +233,7 @@ class _SampleMaker:
         if hasattr(preprocessor, "preprocess"):  # An image processor of transformers'.
             return [dict(preprocessor(decoded, return_tensors="pt"))]
         # Anything else is a transform of torchvision's or timm's.
-        return [{_ONLY_ARGUMENT: preprocessor(decoded)[None]}]
+        return [{_ONLY_ARGUMENT: preprocessor(decoded)[None]}]  # It gets a batch axis.
 
     def _decoder_tokens(self, sample: Sample, transcript: str) -> Tensor:
         """Returns the decoder_input_ids for a sample of an encoder-decoder model.
@@ -247,10 +258,16 @@ class _SampleMaker:
                 num_beams=1,
                 return_dict_in_generate=True,
             )
+        # Going through a list gives a new, plain tensor on the CPU.
         return torch.tensor(generated["sequences"].tolist(), device="cpu")
 
     def of_media(self, record: DataRecord) -> list[Sample]:
-        """Returns the model's inputs for a record that has images or audio."""
+        """Returns the model's inputs for a record that has images or audio.
+
+        A model that takes text gets one sample, with all of the record. Any other gets one for each
+        image or stretch of audio, and a chat raises. An encoder-decoder also gets
+        decoder_input_ids.
+        """
         if self._takes_text:
             samples = [self._with_text(record)]
         elif record.turns:
@@ -315,6 +332,7 @@ def samples_for(
         warnings.warn(message, stacklevel=2)
 
     count = data.samples or _SAMPLES
+    # One record's candidates are picked evenly. Those of several are drawn at random, by length.
     chosen = spread(candidates, count) if len(records) == 1 else _drawn(candidates, count)
     samples = [maker.of_window(each) if isinstance(each, tuple) else each for each in chosen]
     if not samples:
