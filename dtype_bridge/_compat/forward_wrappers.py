@@ -36,7 +36,11 @@ def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
 
 
 def _wrapped_slot(module: nn.Module, wrapper: Any) -> ForwardSlot | None:
-    """Returns where a wrapper keeps the forward that it calls, or None if we do not know it."""
+    """Returns where a wrapper keeps the forward that it calls, or None if we do not know it.
+
+    `wrapper` is a callable that stands in for the forward of `module`. It is recognised by the
+    library that defines it, and by its name or the variables of its closure.
+    """
     function = getattr(wrapper, "func", wrapper)  # It may be a functools.partial.
     if not inspect.isfunction(function):
         return None
@@ -47,6 +51,7 @@ def _wrapped_slot(module: nn.Module, wrapper: Any) -> ForwardSlot | None:
     if library == "accelerate" and function.__name__ == "new_forward":
         return ForwardSlot(module, "_old_forward")
     if library == "diffusers" and "function_reference" in closure_cells:
+        # diffusers' record of the forward that one of its hooks wraps.
         reference = closure_cells["function_reference"].cell_contents
         # A hook with a forward of its own moves the one that it wraps to `original_forward`.
         hook_has_forward = reference.original_forward is not None
@@ -62,6 +67,7 @@ def innermost_slot(module: nn.Module) -> ForwardSlot | None:
 
     It is None if there are no wrappers, or if one of them is unknown.
     """
+    # The outermost wrapper is an attribute of the instance. Each step goes one wrapper inwards.
     slot = ForwardSlot(module, "forward") if "forward" in vars(module) else None
     while slot is not None:
         forward = slot.get()

@@ -362,11 +362,15 @@ def _refuse_writes(context: Any) -> None:
 
     Dynamo calls this as it traces that function, whose locals it reads by name. The check runs on
     the graph once that is whole.
+
+    `context` is Dynamo's ComptimeContext. The error is an ArgumentError with that function's
+    `message`.
     """
     copy_storage = context.get_local("copy").as_fake().untyped_storage()
     message = context.get_local("message").as_python_constant()
 
     def check(module: torch.fx.GraphModule) -> None:
+        # Subgraphs, such as the branches of torch.cond, are submodules.
         graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
         # Each node has a fake tensor for its result. A write to one raises its version above 0.
         examples = [node.meta.get("example_value") for graph in graphs for node in graph.nodes]
@@ -377,6 +381,7 @@ def _refuse_writes(context: Any) -> None:
             if was_written and x.untyped_storage() is copy_storage:
                 raise ArgumentError(message)
 
+    # Dynamo's tracer. Its `output` is the graph that is being built.
     translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     translator.output.add_graph_finalizer(check)
 

@@ -159,6 +159,7 @@ def ignore_unexpected_keys(model: Any, patterns: Iterable[str]) -> None:
 
 def forget_quantizer(model: Any) -> None:
     """Leaves a transformers or diffusers model with no sign that a quantizer loaded it."""
+    # Each submodel of transformers has a config, and a multimodal one a second for its text model.
     for module in model.modules():
         if is_transformers_model(module):
             for config in module.config, module.config.get_text_config(decoder=True):

@@ -15,11 +15,14 @@ def compile_for(
     """Returns the compiled kernel, specialised on its arguments as Triton's own launch would.
 
     `capability` is as cuDNN counts it: 900 for Hopper, where Triton says 90.
+
+    `arguments` has a value for each of the kernel's parameters, in order. `options` are those of a
+    launch, such as num_warps.
     """
-    types = {}
-    constants = {}
-    attributes = {}
-    for place, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
+    types = {}  # By parameter name: Triton's name for the type, such as "*bf16" or "i32".
+    constants = {}  # By parameter name: the values that are compiled in.
+    attributes = {}  # By parameter position: what the compiler may assume.
+    for position, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
         is_specialised = not parameter.do_not_specialize
         is_one = is_specialised and type(value) is int and value == 1  # Triton folds it in.
         if parameter.is_constexpr or value is None or is_one:
@@ -27,10 +30,11 @@ def compile_for(
             constants[parameter.name] = value
             continue
         types[parameter.name] = triton.runtime.jit.mangle_type(value)
-        # Triton notes the integers, and the addresses, that are multiples of 16.
+        # Triton notes the integers, and the addresses, that are multiples of 16. A tensor's storage
+        # is taken to be aligned, so its offset in bytes decides.
         number = value.storage_offset() * value.itemsize if isinstance(value, Tensor) else value
         if is_specialised and isinstance(number, int) and number % 16 == 0:
-            attributes[(place,)] = [["tt.divisibility", 16]]
+            attributes[(position,)] = [["tt.divisibility", 16]]
     source = triton.compiler.ASTSource(kernel, types, constants, attributes)
     target = triton.backends.compiler.GPUTarget("cuda", capability // 10, warp_size=32)
     return triton.compile(source, target, options)

@@ -65,10 +65,10 @@ def _device_to_use(device: object) -> torch.device:
 
     Raises if the machine has no such device.
     """
-    chosen = checked_device(device)
+    chosen = checked_device(device)  # It stays None if none was named.
     if chosen is None and torch.cuda.is_available():
         own_gpu = torch.cuda.current_device()
-        if is_launched():
+        if is_launched():  # By torchrun, whose processes take the machine's GPUs in turn.
             own_gpu = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
         chosen = torch.device("cuda", own_gpu)
     chosen = chosen or torch.device("cpu")
@@ -83,12 +83,13 @@ def _fixed_parameters(source: FolderSource, plan: Plan) -> set[str]:
     Those are stacked or rearranged on loading, tied, or copied as the codes that they are.
     """
     fixed = set()
-    for name, model_tensor in source.targets.items():
+    for name, model_tensor in source.targets.items():  # All the model's tensors.
         stored = source.sources[name]  # Which stored tensors make it, and how.
-        layer_plan = plan.layers.get(model_tensor.label)
+        layer_plan = plan.layers.get(model_tensor.label)  # `label` is its layer's name in a plan.
         is_carried_over = layer_plan is None or layer_plan.scheme is None
         stays_quantized = is_carried_over and stored.stored_names[0] in source.checkpoint._quantized
         is_tied = source.is_tied(model_tensor)
+        # RENAMED means that it is read from one stored tensor, and not stacked or rearranged.
         if stored.assembly is not Assembly.RENAMED or stays_quantized or is_tied:
             fixed.add(name)
     return fixed
@@ -98,7 +99,11 @@ class FolderCalibration:
     """The blank model of a checkpoint, with the samples and the device to calibrate it on."""
 
     def __init__(self, source: FolderSource, data: CalibrationData, device: object) -> None:
-        """Builds the model and reads the samples. Raises if it cannot be calibrated from disk."""
+        """Builds the model and reads the samples. Raises if it cannot be calibrated from disk.
+
+        The model is blank: its parameters stay on the meta device until their block is loaded.
+        `device` is the user's argument, and may be None.
+        """
         checkpoint = source.checkpoint
         if is_diffusers(checkpoint.config):
             raise CheckpointError(
@@ -108,7 +113,9 @@ class FolderCalibration:
         self._source = source
         self._device = _device_to_use(device)
         model = blank_model(checkpoint.config, own_dtype(checkpoint))
-        if source.names is None:  # The model was just built, so it is the tensors that do not fit.
+        # `names` is None if the config gives no model, or one that the tensors do not fit. The
+        # model was just built, so it is the latter.
+        if source.names is None:
             raise CheckpointError(f"The tensors of {checkpoint} do not have its config's shapes.")
         # It raises if a tensor of the model is not stored. Those that are left over do no harm.
         source.check_fills(source.targets.values())
@@ -116,6 +123,7 @@ class FolderCalibration:
         self._model = model.float() if self._device.type == "cpu" and is_small else model
         self._model.config.name_or_path = str(checkpoint._folder)  # Its processor is there.
         try:
+            # `_whole_model` is called only if making a sample needs the model's weights.
             self._samples = samples_for(self._model, data, self._whole_model)
         except ArgumentError as error:
             raise CheckpointError(str(error)) from error

@@ -50,12 +50,17 @@ class _FolderConversion:
         options: PlanOptions,
         other_parts: Sequence[str] = (),
     ) -> None:
-        """Opens the checkpoint and plans it. Raises if it cannot be converted to `output`."""
+        """Opens the checkpoint and plans it. Raises if it cannot be converted to `output`.
+
+        `root` is the source's file or folder, which for a pipeline is its top level. `scheme` is a
+        scheme, a plain dtype or a finished plan.
+        """
         checkpoint = Checkpoint(root / output.subfolder, undoes_rotations=True)
         self._root = root
         self._scheme = scheme
         self._options = options
         self._other_parts = other_parts
+        # The files of `other_parts` are no companions: those parts are converted, and not copied.
         self._companions = companions.companions_of(checkpoint, root, other_parts)
         # It raises if the output folder overlaps the source, or if the source links into it.
         companions.check_apart(checkpoint, self._companions, output.folder)
@@ -68,6 +73,7 @@ class _FolderConversion:
         self.output = output._replace(
             job=repr([file.resolve() for file in checkpoint._shards.files])
         )
+        # The checkpoint, paired with the model of its config on the meta device.
         self.source = folder_source(checkpoint, output.for_vllm)
         self.plan = plan_of(self.source, scheme, options)
         self._check_plan()
@@ -75,12 +81,14 @@ class _FolderConversion:
     def _check_plan(self) -> None:
         """Raises if the plan converts nothing, or quantizes the inputs of a plain weight."""
         schemes = [entry.scheme for entry in self.plan.layers.values()]
+        # A plan of one plain dtype also casts tensors that are in no layer's entry.
         if not any(schemes) and not isinstance(self.plan.scheme, torch.dtype):
             causes = reasons_to_leave(self.plan)
             if self.source.names is None:  # There is no model whose names could be mapped.
                 causes.append("No library builds the model of its config, so only matrices count.")
             lack = f"{self.source.checkpoint._path} has no Linear weight left to convert."
             raise CheckpointError(" ".join([lack, *causes]))
+        # `activations` is for a layer's inputs, and `scheme` for its weight, perhaps a plain dtype.
         if any(
             entry.activations and entry.scheme and not entry.is_quantized
             for entry in self.plan.layers.values()
@@ -88,12 +96,18 @@ class _FolderConversion:
             raise CheckpointError("compressed-tensors has no quantized inputs on a plain weight.")
 
     def _config(self) -> dict[str, Any]:
-        """Returns the source's config without its quantization block, and with any new dtype."""
+        """Returns the source's config without its quantization block, and with any new dtype.
+
+        The result is empty, but for that dtype, if the source is a lone file and the config.json
+        beside it describes no model.
+        """
         checkpoint = self.source.checkpoint
         config = without_quantization_config(checkpoint.config)
         is_single_file = not checkpoint._path.is_dir()
         if is_single_file and _MODEL_KEYS.isdisjoint(config):
             config = {}  # It lies beside the file, and belongs to something else.
+        # diffusers' configs state no dtype. transformers has a new key and an old one for it, and
+        # whichever the source used is kept.
         if isinstance(self.plan.scheme, torch.dtype) and not is_diffusers(config):
             dtype_keys = (config.keys() & {"dtype", "torch_dtype"}) or {"dtype"}
             config |= dict.fromkeys(dtype_keys, str(self.plan.scheme).removeprefix("torch."))
@@ -103,6 +117,8 @@ class _FolderConversion:
         """Makes the files written so far, and their folders, no more readable than the source's."""
         checkpoint = self.source.checkpoint
         model_folder = draft / self.output.subfolder
+        # `restrict(new, original)` takes from the group and others what they may not do with the
+        # original. A new shard may hold tensors of any old one, so it goes by them all.
         for file in model_folder.iterdir():
             is_weights = holds_weights(file.name)
             originals = checkpoint._shards.files if is_weights else [checkpoint._folder / file.name]
@@ -186,9 +202,14 @@ def convert(
     `calibration` is text, chats, images or audio, as a file, a folder or a list. Up to `samples` of
     them, with text in windows of `length` tokens, run through one block at a time on `device`, for
     GPTQ, static scales and `smooth`. A run that was stopped goes on from its last block, and a
-    report is returned.
+    report is returned. Without `calibration`, the result is None.
+
+    `processor` is the tokenizer or processor that makes the samples, by default the source's.
+    `overwrite` lets it replace a checkpoint in `destination`, and `shard_bytes` limits a file's
+    size. With `across_ranks=False`, each rank does a whole conversion of its own.
     """
-    root = located(source)
+    root = located(source)  # A hub name is downloaded here.
+    # The subfolders to convert. For a model that is no pipeline, there is only "".
     first_part, *other_parts = parts_of(root, parts)
     output = OutputFolder(
         as_path(destination), overwrite, shard_bytes, across_ranks, first_part, for_vllm
@@ -216,6 +237,7 @@ def convert(
     conversion = _FolderConversion(root, output, scheme, options)
     data = CalibrationData(calibration, samples, length, processor)
     calibrating = FolderCalibration(conversion.source, data, device)
+    # It starts a process group under torchrun if there is none. A lone process is rank 0 of 1.
     with joined_ranks(across_ranks) as ranks:
         stages = calibrating.for_driver(conversion.plan, bool(smooth), conversion.output, ranks)
         outcome = conversion.run(stages)

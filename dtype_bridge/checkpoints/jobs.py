@@ -58,13 +58,17 @@ _SAMPLES = {
 
 
 def sample_inputs(model: Any) -> dict[str, Tensor] | None:
-    """Returns seeded inputs for a model of text, images or speech, and None for any other."""
+    """Returns seeded inputs for a model of text, images or speech, and None for any other.
+
+    They are the keyword arguments of its forward, such as {"input_ids": ...}.
+    """
     generator = torch.Generator().manual_seed(0)
     names = [getattr(model, "main_input_name", "")]
     if hasattr(model, "get_text_features") and hasattr(model, "get_image_features"):  # As CLIP.
         names = ["input_ids", "pixel_values"]
     inputs = {}
     for name in names:
+        # `_SAMPLES` has a function that makes each known kind of input.
         sample = _SAMPLES[name](model, generator) if name in _SAMPLES else None
         if sample is None:
             return None
@@ -85,6 +89,7 @@ def do_job(model: Any, inputs: Mapping[str, Tensor]) -> None:
         settings = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "num_beams": 1}
         lacks_start = model.generation_config.decoder_start_token_id is None
         if model.config.is_encoder_decoder and lacks_start:
+            # `generate` needs a first token for the decoder, and any will do.
             settings["decoder_start_token_id"] = 0
         model.generate(**inputs, **settings)
     elif model.base_model is model:

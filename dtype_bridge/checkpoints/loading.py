@@ -47,17 +47,21 @@ def _loaded_tensor(
     `spellings` are the names that the config may give the target's layer. Only a quantized weight
     gets an input scheme, a rotation and a `compute` dtype. Raises if it is stored rotated, and its
     layer cannot rotate its inputs to match.
+
+    Without `activations`, the config's input schemes are not applied.
     """
     checkpoint = source.checkpoint
     stored = source.sources[target.name]
     first_name = stored.stored_names[0]
-    read = functools.partial(stored.assemble, checkpoint.__getitem__)
+    read = functools.partial(stored.assemble, checkpoint.__getitem__)  # Nothing is read yet.
     source_id = id(stored)  # Tied tensors that are stored once have the same one.
     tensor = LoadedTensor(first_name, read, source_id)
     if not isinstance(checkpoint.describe(first_name), QuantizedTensor):
         return tensor
     kind = kind_of(target.module)
     takes_inputs = kind is not None and kind.takes_inputs  # Whether we can quantize its inputs.
+    # What the config says of the layer: its inputs' scheme, whether their scale is static (stored),
+    # and the size of their Hadamard rotation.
     declared = checkpoint._layer_config(first_name, spellings)
     if declared.rotate and not (takes_inputs and len(target.current.shape) == 2):
         raise CheckpointError(f"{first_name} is rotated, and its layer is no Linear.")
@@ -124,11 +128,14 @@ def _drive_load(
     It warns of config settings that are not applied. With `is_whole`, the targets are the whole
     model, and unused tensors get a warning too. Without it, a library loads the rest. With
     `activations`, the config's input and KV cache schemes are applied. `finish` runs last.
+
+    `device` is where the tensors go, and None leaves each where the model has it.
     """
     checkpoint = source.checkpoint
     survey = source.survey
     names = source.names
     assert names is not None
+    # It raises unless the checkpoint has every target, in the model's shape.
     left_over = source.check_fills(targets, is_whole)  # The stored names that no target needs.
     # By attention module: {"k_scale": its stored name, "v_scale": its stored name}.
     cache_scale_names = kv_cache.stored_names(checkpoint, survey, names) if activations else {}
@@ -140,6 +147,8 @@ def _drive_load(
     unused = [name for name in left_over if name not in used_by_caches]
     for note in _notes(checkpoint, unused if is_whole else [], activations, bool(cache_scales)):
         warnings.warn(note, stacklevel=4)
+
+    # By a layer's name, which is a target's `label`, all that the config may call that layer.
     spellings = names.spellings_of_layers(survey)
     tensors = {
         target.name: _loaded_tensor(source, target, spellings.get(target.label, ()), activations)
@@ -176,10 +185,11 @@ def load_base(
 ) -> Model:
     """Does what `load` does, but passes over the stored adapters if the model has none."""
     new_device = checked_device(device)
+    # It matches the stored names to the model's tensors.
     source = source_for(model, checkpoint, rename)
     assert source.names is not None
     targets = list(source.targets.values())
-    adapter_tensors = None
+    adapter_tensors = None  # It stays None unless peft's own files hold them.
     if source.names.has_adapters:
         adapter_tensors = adapters.read(model, checkpoint._folder)
     if adapter_tensors is not None:  # They have files of their own, and `finish` loads them.

@@ -36,9 +36,12 @@ def _reason_to_leave(source: FolderSource, name: str) -> str:
     """Returns why a layer is by default left unconverted on disk, or "" if it is not.
 
     These reasons are beyond those that hold for a model in memory too.
+
+    `name` is the layer's in the plan. The reason completes a phrase such as "it is an output head".
     """
     weight_shape = source.survey.layers[name].shape
     module = source.survey.layer(name)
+    # With no real module to go by, the name and shape have to tell whether it is a Linear.
     if isinstance(module, MatrixStandIn):
         vocabulary = source.checkpoint.config.get("vocab_size")
         is_near_root = name.count(".") < 2  # As "model.tokens" is, and no layer in a block.
@@ -62,14 +65,15 @@ def _left_by_default(source: FolderSource, embeddings: bool) -> dict[str, Reserv
     """
     # A model in memory leaves these alone too: routers, adapters and the like.
     reserved = source.survey.reservations(embeddings)
-    quantized = source.checkpoint._quantized
+    stored_quantized = source.checkpoint._quantized
     for name, entry in source.survey.layers.items():
+        # The stored tensors that make the layer's weight, or None if the checkpoint lacks it.
         stored = source.sources.get(entry.tensor_name)
-        if stored is not None and stored.stored_names[0] in quantized:
+        if stored is not None and stored.stored_names[0] in stored_quantized:
             reserved.pop(name, None)
         elif reason := _reason_to_leave(source, name):
             reserved[name] = Reservation(reason)
-        elif quantized and kind_of(source.survey.layer(name)) is not EMBEDDING:
+        elif stored_quantized and kind_of(source.survey.layer(name)) is not EMBEDDING:
             # An override for a module above it is enough to convert it.
             reserved.setdefault(name, Reservation("unquantized in the source", must_be_named=False))
     return reserved
@@ -99,6 +103,8 @@ def _without_absent_layers(source: FolderSource, plan: Plan) -> Plan:
     layers = {}
     for name, entry in plan.layers.items():
         is_left_alone = entry.scheme is None and name in source.survey.layers
+        # `source.sources` has the weights that are stored. `tied_to` names the layer whose weight
+        # this one shares.
         if entry.tensor_name in source.sources or is_left_alone:
             layers[name] = entry
         elif entry.scheme is not None and entry.tied_to is None:

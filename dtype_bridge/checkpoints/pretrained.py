@@ -49,11 +49,15 @@ def _model_in(
 
     If the folder has peft adapters, it comes as a PeftModel. A part of a pipeline, which `is_part`
     marks, gets them in place instead.
+
+    `dtype` is that of the unquantized tensors. With `activations`, inputs are quantized as the
+    config says. `building` has the config's overrides, and the folder whose code may be run.
     """
     checkpoint = Checkpoint(path)
     folder = checkpoint._folder
+    # A blank model has its parameters on the meta device.
     model = blank_model(checkpoint.config, dtype, building)
-    load_base(model, checkpoint, placement.device, activations)
+    load_base(model, checkpoint, placement.device, activations)  # It fills all but the adapters.
     if placement.device_map is not None:
         accelerate.dispatch(
             model, placement.device_map, placement.max_memory, placement.offload_folder
@@ -76,8 +80,14 @@ def _pipeline_in(
     variant: str | None,
     options: Mapping[str, Any],
 ) -> Any:
-    """Returns the pipeline. We load its converted parts, and diffusers the rest."""
+    """Returns the pipeline. We load its converted parts, and diffusers the rest.
+
+    A part is one of its models. `dtypes` is by the parts' names, with "default" for the rest.
+    `variant` is a suffix of the weights' files, such as "fp16". `options` go to diffusers' own
+    `from_pretrained`, and a part that is among them is not loaded.
+    """
     parts = {}
+    # The subfolders of the denoisers, and of any other part that we wrote.
     for folder in converted_parts(root):
         # An early pipeline has no subfolders. `folder` is then "", and its index names the part.
         name = folder or sole_part(root) or ""
@@ -88,11 +98,14 @@ def _pipeline_in(
             parts[name] = _model_in(
                 path,
                 dtype,
+                # A device map is applied below, once diffusers has worked it out.
                 _Placement(placement.device),
                 activations,
                 BuildOptions(),
                 is_part=bool(folder),
             )
+
+    # diffusers loads the other parts. It takes every placement option but `device`.
     placement_options = {
         key: value for key, value in placement._asdict().items() if value is not None
     }
@@ -100,7 +113,7 @@ def _pipeline_in(
     pipeline = require("diffusers", None).DiffusionPipeline.from_pretrained(
         root,
         torch_dtype=dict(dtypes),
-        variant=variant or variant_of(root),
+        variant=variant or variant_of(root),  # A part may have weights in only one variant.
         **parts,
         **placement_options,
         **options,
@@ -148,10 +161,13 @@ def from_pretrained(
     dtype = dtype or torch_dtype
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     options = {key: value for key, value in options.items() if key not in _IGNORED_OPTIONS}
+    # A hub name is downloaded.
     root = located(name_or_folder, subfolder or "", variant, **hub_options)
     first_part = converted_parts(root)[0]  # It is "" for a model that is no pipeline.
+    # The index or file of that variant, such as "fp16", or else the part's folder.
     first_path = weights_of_variant(root / first_part, variant)
     if dtype is None or dtype == "auto":
+        # The first part's dtype, and any that `save` recorded for each part of a pipeline.
         dtypes = {"default": own_dtype(Checkpoint(first_path)), **noted_dtypes(root)}
     else:
         dtypes = _given_dtypes(dtype)

@@ -59,10 +59,12 @@ class Checkpoint(Mapping[str, Value]):
         self._folder = self._path if self._path.is_dir() else self._path.parent
         with errors_about(self._folder):
             self._read_config()
+        # By a weight's name in the model: the stored tensors that make it, and how to read them.
         self._quantized = self._find_quantized()
         hadamard_names = list(self._hadamard_matrix_names())
         # Each "<layer>.<transform>.weight" marks "<layer>.weight" as rotated.
         self._rotated_layers = {f"{name.rsplit('.', 2)[0]}.weight" for name in hadamard_names}
+        # The tensors that are read just as they are stored.
         plain = self._plain_names(hadamard_names)
         names = sorted([*plain, *self._quantized])
         # Every tensor on the meta device. Building them also checks each weight's shapes.
@@ -78,9 +80,11 @@ class Checkpoint(Mapping[str, Value]):
 
         Raises if one of them looks like part of a quantized weight that no layout could read.
         """
+        # `weight.tensors` names the stored codes, scales and so on of one quantized weight.
         claimed = {name for weight in self._quantized.values() for name in weight.tensors}
         claimed.update(hadamard_names)
         unclaimed = [name for name in self._shards.headers if name not in claimed]
+        # A marker is a tensor by which ComfyUI flags a quantized layer or file, and is no weight.
         plain = [name for name in unclaimed if name.rpartition(".")[2] not in comfyui.MARKERS]
         has_markers = len(plain) < len(unclaimed)
         is_quantized = bool(self._quantization or self._quantized or has_markers)
@@ -97,13 +101,18 @@ class Checkpoint(Mapping[str, Value]):
         return found | conv1d_weights
 
     def _read_config(self) -> None:
-        """Reads config.json and our notes, and from them the dtype of the quantized weights."""
+        """Reads config.json and our notes, and from them the dtype of the quantized weights.
+
+        Either file may be absent. Raises if one is a broken link, or if our notes have an unknown
+        version. If neither states a dtype, it is bfloat16.
+        """
         config = self._folder / "config.json"
         notes = self._folder / NOTES
+        # The sidecar is ModelOpt's hf_quant_config.json, which `find_block` falls back on.
         for file in config, notes, self._folder / SIDECAR:
             check_link(file)
         self.config: dict[str, Any] = read_json(config) if config.exists() else {}
-        # The config's JSON block, and then the rule that is parsed from it.
+        # The quantization_config as JSON, or None, and then the same parsed.
         self._quantization_config = find_block(self._folder)
         self._quantization: HfQuantization | None = None
         if self._quantization_config is not None:
@@ -152,10 +161,13 @@ class Checkpoint(Mapping[str, Value]):
         return self._layer_config(name).rotate if self._undoes_rotations else None
 
     def _warn_if_config_disagrees(self) -> None:
-        """Warns of the first quantized matrix whose element or block is not the config's."""
+        """Warns of the first quantized matrix whose element or block is not the config's.
+
+        The element is the format of one code, and the block is the shape that shares a scale.
+        """
         for name in self._quantized:
             declared = self._layer_config(name).scheme
-            q = self._described[name]
+            q = self._described[name]  # On the meta device, with the scheme that its tensors show.
             if not declared or not isinstance(q, QuantizedTensor) or q.ndim != 2:
                 continue
             if declared.element != q.scheme.element or declared.block != q.scheme.block:
@@ -207,17 +219,22 @@ class Checkpoint(Mapping[str, Value]):
         """Returns a quantized weight, with the checkpoint's dtype.
 
         It comes dequantized if no scheme can hold it, or if its rotation is to be undone.
+
+        `weight` names the stored tensors, such as codes and scales, and has the layout's function
+        that joins them. `read` returns a stored tensor by its name, with values or on the meta
+        device.
         """
         with errors_about(name):
+            # None stands for an optional tensor that is absent, such as a zero point.
             tensors = [None if stored is None else read(stored) for stored in weight.tensors]
             declared = self._layer_config(name).scheme
             value = weight.read(declared, *tensors)
             if hadamard_size := self._rotation_to_undo(name):
                 rotated = value if isinstance(value, Tensor) else value.dequantize(torch.float32)
-                value = hadamard(rotated, hadamard_size)
+                value = hadamard(rotated, hadamard_size)  # The transform is its own inverse.
         if isinstance(value, Tensor):
             return value.to(self._dtype)
-        return value._with(dtype=self._dtype)
+        return value._with(dtype=self._dtype)  # Only the dtype that it dequantizes to changes.
 
     def _exact_global_scale(self, name: str, scale: Tensor) -> Tensor:
         """Returns a weight's exact global scale from our notes, or else `scale`, as it was read.

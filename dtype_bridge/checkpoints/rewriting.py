@@ -45,6 +45,7 @@ class Rewriting:
     """Each tensor keeps the name that it has in the source, and experts stay in their matrices."""
 
     def __init__(self, source: FolderSource, plan: Plan, conversion: Conversion) -> None:
+        """Prepares to rewrite `source`. `conversion` makes each of the plan's weights on demand."""
         self._source = source
         self._checkpoint = source.checkpoint
         self._plan = plan
@@ -83,7 +84,12 @@ class Rewriting:
         return cast(dequantized(self._conversion.calibrated[name]), dtype)
 
     def _obstacle(self, mapped: MappedTensor | None) -> str:
-        """Returns why a tensor cannot be written quantized, or "" if it can."""
+        """Returns why a tensor cannot be written quantized, or "" if it can.
+
+        `mapped` is None if the model has no place for the tensor.
+        """
+        # GPT-2's Conv1D is a Linear whose weight is transposed, which the stored tensor does not
+        # show.
         may_have_conv1d = self._checkpoint.config.get("model_type") in _CONV1D_MODELS
         if self._source.names is None and may_have_conv1d:
             return "only transformers tells a Conv1D from a Linear, and it does not know this model"
@@ -97,17 +103,22 @@ class Rewriting:
         """Returns the plain dtype that the plan gives a stored tensor, or None.
 
         A plan of one plain dtype casts every matrix and layer's bias that it does not skip.
+
+        `name` is the stored name. None means that it is not cast: it is copied or quantized.
         """
         like = values_like(self._checkpoint, name)
         model_name = name if mapped is None else mapped.target.name
         module_name, _, attribute = model_name.rpartition(".")
         is_bias = attribute == "bias"
+        # Its layer's name in the plan.
         layer = module_name if is_bias or mapped is None else mapped.target.label
+        # Only floats of 16 bits or more are cast, and of vectors only biases.
         if like.dtype not in WIDE_FLOATS or (like.ndim < 2 and not is_bias):
             return None
         entry = self._plan.layers.get(layer)
         # A norm's bias has no entry in the plan, and so keeps its dtype.
         is_matrix_or_layer_bias = like.ndim > 1 or entry is not None
+        # `lineage` gives the name itself, and that of each module above it.
         is_in_skipped_module = not self._skipped.isdisjoint(lineage(model_name))
         if entry is not None and (entry.scheme is not None or entry.is_skipped):
             scheme = entry.scheme  # The layer's entry overrides the plan's default.
@@ -121,10 +132,13 @@ class Rewriting:
         """Returns the source's static input scale if the inputs stay as they are, or else {}.
 
         A stored scale that is dropped is recorded for `caveats`.
+
+        `name` is the stored weight, and `tensor` what it becomes. A static scale is one that
+        calibration fixed, and comes as keyword arguments of `quantize`, such as {"scale": ...}.
         """
         if name not in self._checkpoint._quantized:
             return {}
-        declared = self._checkpoint._layer_config(name)
+        declared = self._checkpoint._layer_config(name)  # What the source's config says.
         is_same = (declared.activations, declared.rotate) == (tensor.activations, tensor.rotate)
         if tensor.activations and declared.static and is_same:
             return static_input_scale(self._checkpoint, [name], tensor.activations)
@@ -134,7 +148,11 @@ class Rewriting:
     def _quantized_tensor(
         self, name: str, copied: ExportedTensor, mapped: MappedTensor
     ) -> ExportedTensor:
-        """Returns `copied` changed to a weight, or an expert's matrix, that the plan quantizes."""
+        """Returns `copied` changed to a weight, or an expert's matrix, that the plan quantizes.
+
+        `copied` is the record that would write the stored tensor `name` unchanged. Nothing is
+        quantized until the result's `make` is called.
+        """
         layer = mapped.target.label
         stack = mapped.source.stack
         entry = self._conversion.layers[layer]
@@ -161,9 +179,11 @@ class Rewriting:
         mapped = self._source.mapped.get(name)  # What it goes into, as the whole or as a part.
         target = self._source.target_of(name)  # Set only if it is a whole tensor of the model.
         old_dtype = values_like(checkpoint, name).dtype
+        # Its layer's plan, if the conversion changes that layer.
         entry = None if mapped is None else self._conversion.layers.get(mapped.target.label)
+        # This record copies it unchanged. The branches below replace what differs.
         tensor = ExportedTensor(
-            kv_cache.usual_name(name),
+            kv_cache.usual_name(name),  # Only ModelOpt's names for KV cache scales change.
             like=checkpoint.describe(name),
             make=functools.partial(checkpoint.__getitem__, name),
             make_unquantized=functools.partial(self._cast, name, old_dtype),
@@ -185,6 +205,7 @@ class Rewriting:
             tensor = tensor._replace(like=meta_tensor(tensor.like.shape, new_dtype), make=make)
         elif isinstance(tensor.like, QuantizedTensor):  # Its codes are copied.
             tensor = tensor._replace(activations=checkpoint._layer_config(name).activations)
+        # Without a newly calibrated input scale, the source's is kept if it still applies.
         return tensor._replace(
             input_scale=tensor.input_scale or self._kept_input_scale(name, tensor)
         )
@@ -193,6 +214,8 @@ class Rewriting:
         """Yields the tensors, with the experts stacked again if the family needs that.
 
         Some families, such as Llama 4, store their experts apart only while they are quantized.
+
+        So they are stacked only if nothing in the new folder is quantized.
         """
         names = self._source.names
         has_quantized = any(tensor.group for tensor in tensors)  # A group holds its schemes.
@@ -232,6 +255,7 @@ class Rewriting:
         if self._dropped_input_scales:
             example = self._dropped_input_scales[0]
             yield f"Static input scales, such as {example}, are not carried over."
+        # These are calls such as torch.add in a forward, which have no layer on disk.
         if any(entry.activations for entry in self._plan.operators.values()):
             yield "The plan's quantized functional operators are not written."
         if not isinstance(self._plan.scheme, Scheme):  # No stack was meant to be quantized.
@@ -262,6 +286,7 @@ class Rewriting:
 
         A converted layer has the plan's `compute`, and any other what the source's notes record.
         """
+        # The plans of the converted layers. The loop below is over all the model's layers.
         layers = self._conversion.layers
         compute = {}
         for name, entry in self._source.survey.layers.items():

@@ -48,8 +48,9 @@ def _exported(
     """Returns what to write for a tensor. `tied` is all that share its values, itself too."""
     held = source.held(tensor)  # How to read it, and what its layer does to its input.
     memory_name = names.bare(tensor.name)  # Without what FSDP and peft add to it.
+    # Why it cannot be written quantized, or "" if nothing is known against that.
     obstacle = ""
-    if held.has_grouped_rows:
+    if held.has_grouped_rows:  # Row scales on a grouped transposed convolution.
         obstacle = GROUPED_ROWS
     elif len(tied) > 1 and any(isinstance(each.module, nn.Embedding) for each in tied):
         obstacle = "its weight is tied"
@@ -72,12 +73,15 @@ def _rearranged(tensors: list[ExportedTensor], names: DiskNames) -> Iterator[Exp
 
     Those need unquantized values, so a quantized tensor is dequantized for them, with a warning.
     A stack that is later split into a Linear for each expert is yielded as it is.
+
+    Only the tensors that need those operations are read here, all together, and they come last.
     """
     to_rearrange = {}
     for tensor in tensors:
         name = tensor.memory_name
         assert name is not None and tensor.layer is not None
         is_split = tensor.is_stack and names.expert_layers(name, tensor.layer) is not None
+        # A reverse converter is what transformers does to a tensor on saving, beyond renaming it.
         is_only_renamed = names.reverse_converter(name) is None
         if is_split or is_only_renamed:
             yield tensor
@@ -94,6 +98,7 @@ def _rearranged(tensors: list[ExportedTensor], names: DiskNames) -> Iterator[Exp
 def _exported_tensors(source: ModelSource, names: DiskNames) -> list[ExportedTensor]:
     """Returns the model's tensors, but for its adapters', sorted by their names on disk."""
     survey = source.survey
+    # Tied tensors share an `identity`. An untied one is alone in its list.
     ties: dict[int, list[ModelTensor]] = defaultdict(list)
     for tensor in survey.saved_tensors():
         if not (names.has_adapters and survey.in_adapter(tensor.name)):
@@ -104,6 +109,7 @@ def _exported_tensors(source: ModelSource, names: DiskNames) -> list[ExportedTen
         # every name, because loaders do not tie quantized layers.
         first, *others = [_exported(source, each, names, tied) for each in tied]
         exported.append(first)
+        # Only a quantized tensor has a `group`, and an `obstacle` has it written unquantized.
         is_written_quantized = first.group is not None and not first.obstacle
         if is_written_quantized:
             exported += others
@@ -140,11 +146,15 @@ def _add_tokenizer(model: Any, folder: Path, draft: Path) -> None:
 
 
 def _contents(source: ModelSource, names: DiskNames, folder: Path) -> FolderContents:
-    """Returns all that is written for a model: its tensors, config, adapters and other files."""
+    """Returns all that is written for a model: its tensors, config, adapters and other files.
+
+    `folder` is the destination, whose own tokenizer is kept if it has one.
+    """
     wrapped_model = source.survey.model  # With any wrappers, such as peft's.
     base_model = names.model
     is_active_by_adapter = adapters.of_model(wrapped_model) if names.has_adapters else {}
 
+    # The writer calls this once the shards are in the draft.
     def add_files(draft: Path) -> None:
         _add_tokenizer(base_model, folder, draft)
         if generation := getattr(base_model, "generation_config", None):
@@ -161,14 +171,16 @@ def _contents(source: ModelSource, names: DiskNames, folder: Path) -> FolderCont
         # Our own notes go by the base model's names, and not by those on disk.
         compute={names.bare(name): dtype for name, dtype in source.compute_dtypes().items()},
         adapters=is_active_by_adapter,
-        caveats=source.unsaved_features(),
+        caveats=source.unsaved_features(),  # Warnings of what the folder cannot record.
     )
 
 
 def _save_pipeline(pipeline: Any, folder: Path, overwrite: bool, shard_bytes: int) -> None:
     """Saves a pipeline's converted parts, and has their own libraries save the others."""
+    # The draft takes the folder's place when this block ends without an error.
     with drafting(folder, overwrite) as draft:
         pipeline.save_config(draft)
+        # Each part's dtype goes into model_index.json, for `from_pretrained` to restore.
         note_dtypes(draft, pipelines.modules_of(pipeline))
         for name, part in pipeline.components.items():
             if isinstance(part, nn.Module) and any(map(converted_weights, part.modules())):
@@ -178,7 +190,10 @@ def _save_pipeline(pipeline: Any, folder: Path, overwrite: bool, shard_bytes: in
 
 
 def _write_model(source: ModelSource, output: OutputFolder) -> None:
-    """Writes a model as it is. Raises if one of its modules defines `get_extra_state`."""
+    """Writes a model as it is. Raises if one of its modules defines `get_extra_state`.
+
+    If the model is sharded, all ranks write it together. Otherwise this process writes it alone.
+    """
     classes = {type(module) for module in source.survey.aliases}  # Its keys are all the modules.
     if any(cls.get_extra_state is not nn.Module.get_extra_state for cls in classes):
         raise CheckpointError(
@@ -215,6 +230,10 @@ def save(
     With `overwrite`, the files of an old checkpoint are replaced, and all others are left alone.
     `for_vllm` keeps the experts quantized in the families that transformers cannot load so.
     `model` may be a diffusers pipeline. If it is sharded, every rank has to make the call.
+
+    `shard_bytes` limits the size of a file. A model that wraps a transformers model and saves
+    itself, as a sentence model does, is written by its own `save_pretrained`, and `shard_bytes` and
+    `for_vllm` are then not used. Nor is `for_vllm` for a pipeline.
     """
     if pipelines.is_pipeline(model):
         _save_pipeline(model, as_path(folder), overwrite, shard_bytes)
@@ -241,6 +260,9 @@ def save_pretrained(
 
     Raises for an option that we cannot follow, such as `variant`, and ignores unknown ones. Only
     the main process writes, unless the model is sharded.
+
+    `state_dict` gives values to write in place of the model's own. `max_shard_size` is a number of
+    bytes, or a text such as "5GB". `for_vllm` is as in `save`.
     """
     for name, value in options.items():
         if value != _AS_WE_SAVE.get(name, value):  # An option that is not listed always passes.

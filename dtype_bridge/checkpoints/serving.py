@@ -25,12 +25,16 @@ def _is_compressed(checkpoint: Checkpoint) -> bool:
 
 
 def _matrices(checkpoint: Checkpoint) -> dict[str, Matrix]:
-    """Returns each matrix by its layer's name, with its config group if it is stored quantized."""
+    """Returns each matrix by its layer's name, with its config group if it is stored quantized.
+
+    A group is the schemes of a layer's weight and inputs. The config's scheme for the weight comes
+    before the one that its tensors show, since vLLM goes by the config.
+    """
     matrices = {}
     conv1d_names = set(conv1d.listed_in(checkpoint._notes))  # GPT-2's weights, which are [K, N].
     for name in checkpoint:
-        like = checkpoint.describe(name)
-        declared = checkpoint._layer_config(name)
+        like = checkpoint.describe(name)  # On the meta device.
+        declared = checkpoint._layer_config(name)  # What the config says of its layer.
         if like.ndim != 2 or not name.endswith(".weight"):
             continue
         group = None
@@ -45,7 +49,11 @@ def _matrices(checkpoint: Checkpoint) -> dict[str, Matrix]:
 
 
 def _wrongly_declared(source: FolderSource) -> Iterator[str]:
-    """Yields the tensors that are stored unquantized, and that vLLM would build quantized."""
+    """Yields the tensors that are stored unquantized, and that vLLM would build quantized.
+
+    vLLM does so if the config gives their layer a scheme. Only matrices, other than embeddings, and
+    stacks of experts are looked at.
+    """
     checkpoint = source.checkpoint
     for name in checkpoint:
         like = checkpoint.describe(name)
@@ -68,17 +76,22 @@ def causes_by_gpu(
     """Returns why vLLM would refuse or misread the checkpoint, or None, by each GPU's name.
 
     The result is empty for a model or a layout for which vLLM's rules are not known.
+
+    It covers the usual GPUs and `gpus`. `tensor_parallel` is the number of GPUs that share the
+    model. An unquantized tensor that the config declares quantized is the cause on every GPU.
     """
     checkpoint = source.checkpoint
     has_known_layout = checkpoint._quantization is None or _is_compressed(checkpoint)
     if not (vllm.is_served(checkpoint.config) and has_known_layout):
         return {}
     matrices = _matrices(checkpoint)
+    # vLLM keeps one for all the layers that it fuses, so theirs have to be equal.
     global_scales = {
         layer: float(checkpoint._shards.read(f"{layer}.weight_global_scale"))
         for layer, matrix in matrices.items()
         if matrix.group and f"{layer}.weight_global_scale" in checkpoint._shards.headers
     }
+    # `checkpoint` serves here as the collection of its tensors' names.
     served = vllm.Served(matrices, checkpoint.config, checkpoint, global_scales)
     by_gpu = vllm.causes(served, gpus, tensor_parallel)
     if name := next(_wrongly_declared(source), None):
@@ -102,11 +115,13 @@ def misread_by_transformers(source: FolderSource) -> str | None:
     # The rules need the model, and are known only for compressed-tensors.
     if names is None or not _is_compressed(checkpoint):
         return None
+    # The model's 3D tensors of experts that are stored as separate matrices, each with its module.
     expert_stacks = [
         (target.name, target.module)
         for target, stored in source.mapped.values()
         if stored.assembly is Assembly.STACKED
     ]
+    # Whether dtype_bridge.json lists a quantized Conv1D, which is GPT-2's transposed Linear.
     has_conv1d = bool(conv1d.listed_in(checkpoint._notes))
     unstackable = transformers_rules.cannot_stack(names, expert_stacks)
     return transformers_rules.misread(_matrices(checkpoint), names, has_conv1d, unstackable)

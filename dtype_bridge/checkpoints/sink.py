@@ -51,10 +51,13 @@ def _require_most(
 
     `writable` and `unwritable` name the plan's layers that the folder can and cannot hold
     converted. Convolutions that the plan left out for transformers' sake count as unwritable.
+
+    `causes` are sentences for the error that say why those are unwritable.
     """
 
     def values_in(names: Iterable[str]) -> int:
         entries = [plan.layers[name] for name in names]
+        # A weight that is tied to another layer's is counted once, under that layer.
         return sum(math.prod(entry.shape) for entry in entries if entry.tied_to is None)
 
     conv_layers = [
@@ -97,6 +100,7 @@ class FolderSink:
             by_class=contents.targets_by_class,
             is_wrapped=bool(contents.adapters) or contents.is_for_sentences,
         )
+        # The config gets the KV cache's scheme: that of the new scales, or else the source's.
         if scales:
             export.add_kv_cache(kv_cache.scheme_for(scales))
         elif export.quantization_config:  # The source's scales are copied, and so is its scheme.
@@ -120,6 +124,7 @@ class FolderSink:
         check_free(self._output.folder, self._output.overwrite)
         contents = self._contents_of(plan, conversion)
         export = self._export_plan(contents)
+        # The plan's layers that stay converted, and are not dequantized to suit the layout.
         writable = {
             tensor.plan_name  # It is None for a tensor that the conversion does not change.
             for tensor in contents.tensors
@@ -139,6 +144,8 @@ class FolderSink:
         export = self._export_plan(contents)
         self._warn(export, contents)
         quantization = export.quantization_config
+        # What dtype_bridge.json records: the dtype that each layer multiplies in, the quantized
+        # convolutions and Conv1D weights, and the adapters.
         notes: dict[str, object] = {
             "compute": {name: format_of(dtype).name for name, dtype in contents.compute.items()},
             convolutions.SECTION: export.convolutions,

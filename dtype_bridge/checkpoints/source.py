@@ -67,7 +67,10 @@ class FolderSource:
         names: DiskNames | None,
         sources: Mapping[str, TensorSource],
     ) -> None:
-        """Indexes the targets and their sources. A tied target that has none gets its twin's."""
+        """Indexes the targets and their sources. A tied target that has none gets its twin's.
+
+        `sources` is by the targets' names. `names` translates between those and the stored names.
+        """
         self.checkpoint = checkpoint
         self.survey = survey
         self.names = names
@@ -82,6 +85,8 @@ class FolderSource:
                     sources[name].stored_names, MappedTensor(target, sources[name])
                 )
                 source_by_identity.setdefault(target.identity, sources[name])
+
+        # A target with neither a source nor a twin that has one is left out.
         self.sources = {
             name: sources.get(name) or source_by_identity[target.identity]
             for name, target in self.targets.items()
@@ -119,6 +124,7 @@ class FolderSource:
                 f"The model has {target.name}, but {self.checkpoint} does not. If it is stored "
                 "under another name, pass rename=."
             )
+        # Assembled on the meta device, so no values are read.
         like = source.assemble(self.checkpoint.describe)
         stored_name = source.stored_names[0]
         stored_shape = tuple(like.shape)
@@ -142,6 +148,7 @@ class FolderSource:
         for target in targets:
             self._check_target(target)
         used = {name for target in targets for name in self.sources[target.name].stored_names}
+        # A stored input scale goes with its weight, though it is no target.
         for weight in self.checkpoint._quantized:
             used.update(input_scale_names(self.checkpoint, weight).values())
         unused = [name for name in self.checkpoint if name not in used]
@@ -183,15 +190,17 @@ def _stand_ins(
     """Returns modules to hold these stored tensors, by path. Paths in `taken` get none.
 
     For a matrix "mtp.fc.weight", "mtp.fc" gets a `MatrixStandIn`, and "mtp" an empty module.
+
+    `taken` has the paths of the model's real modules.
     """
     modules: dict[str, nn.Module] = {}
     for name in stored_names:
-        path, _, leaf = name.rpartition(".")
+        path, _, attribute = name.rpartition(".")
         for above in lineage(path):  # For "mtp.fc", these are "", "mtp" and "mtp.fc".
             if above not in taken and above not in modules:
                 modules[above] = nn.Module()
-        like = values_like(checkpoint, name)
-        is_weight_matrix = leaf == "weight" and like.ndim == 2 and like.dtype in WIDE_FLOATS
+        like = values_like(checkpoint, name)  # On the meta device.
+        is_weight_matrix = attribute == "weight" and like.ndim == 2 and like.dtype in WIDE_FLOATS
         if path not in taken and is_weight_matrix:
             modules[path] = MatrixStandIn(like)
     return modules
@@ -213,25 +222,31 @@ def folder_source(checkpoint: Checkpoint, for_vllm: bool = False) -> FolderSourc
     """Returns the checkpoint as a source, with the model of its config on the meta device.
 
     Each stored matrix that the model lacks gets a stand-in. If no library builds a model that fits
-    the tensors, there are only stand-ins, and `names` is None.
+    the tensors, there are only stand-ins, and the result's `names` is None.
+
+    `for_vllm` has stacks of experts written as a Linear for each expert, even in the families whose
+    experts transformers cannot join again.
     """
     model = known_model(checkpoint.config, own_dtype(checkpoint))
-    names = None
+    # It translates between the model's names and the stored ones.
+    disk_names = None
     sources: dict[str, TensorSource] = {}
     if model is not None:
         survey = Survey(model)
-        model_names = DiskNames(model, splits_experts=for_vllm)
-        matched = match_sources(list(survey.saved_tensors()), model_names, checkpoint)
+        candidate_names = DiskNames(model, splits_experts=for_vllm)
+        matched = match_sources(list(survey.saved_tensors()), candidate_names, checkpoint)
         if _fits(checkpoint, survey, matched):
-            names = model_names
+            disk_names = candidate_names
             sources = matched
-    # From here on, `names` is set only if the model exists and fits, and so has a `survey`.
+    # From here on, `disk_names` is set only if the model exists and fits, and so has a `survey`.
+    # The stored tensors that go into no model get their stand-ins.
     used = {name for source in sources.values() for name in source.stored_names}
     unused = [name for name in checkpoint if name not in used]
-    stand_ins = _stand_ins(checkpoint, unused, taken=survey.modules if names else ())
+    stand_ins = _stand_ins(checkpoint, unused, taken=survey.modules if disk_names else ())
+    # A stand-in's weight is read as it is stored, under its own name.
     for path, module in stand_ins.items():
         if isinstance(module, MatrixStandIn):
             name = joined(path, "weight")
             sources[name] = TensorSource([name], functools.partial(fetch_as_is, name))
-    root_module = model if names else nn.Module()
-    return FolderSource(checkpoint, Survey(root_module, stand_ins), names, sources)
+    root_module = model if disk_names else nn.Module()
+    return FolderSource(checkpoint, Survey(root_module, stand_ins), disk_names, sources)

@@ -1,4 +1,8 @@
-"""What calibration has made of each block. It lies on disk until the checkpoint is written."""
+"""What calibration has made of each block. It lies on disk until the checkpoint is written.
+
+A stage is one block, or all that lies outside the blocks. `ranks.gather(work)` runs `work` on every
+rank, and gives each all the results.
+"""
 
 import contextlib
 import hashlib
@@ -53,7 +57,11 @@ class StageFiles:
 
 @contextlib.contextmanager
 def stage_files(output: OutputFolder, ranks: Ranks, digest: str) -> Iterator[StageFiles]:
-    """Gives the results that belong to this digest of a job. Those of any other are removed."""
+    """Gives the results that belong to this digest of a job. Those of any other are removed.
+
+    They are in a hidden work folder of `output`, which the first rank keeps locked meanwhile. Every
+    rank has to make the call, with the same digest.
+    """
     ranks.check_same_job((digest, output.folder.resolve()))
     with contextlib.ExitStack() as stack:
 

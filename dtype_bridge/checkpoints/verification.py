@@ -40,27 +40,33 @@ def _optional_names(checkpoint: Checkpoint) -> set[str]:
     source = folder_source(checkpoint)
     if source.names is None:  # There is no model to tell which tensors it needs.
         return set()
+    # `mapped` ties each stored name to a tensor. A stand-in is a dummy for one that the model
+    # lacks.
     needed = {  # The stored names of the tensors that go into the model.
         name for name, each in source.mapped.items() if not source.is_stand_in(each.target)
     }
-    names = [name for name in checkpoint if name not in needed]
+    optional = [name for name in checkpoint if name not in needed]
     # The loader sees a quantized weight as its codes and scales, and may report any name renamed.
-    for name in checkpoint._quantized.keys() & names:
-        names += filter(None, checkpoint._quantized[name].tensors)
-    return {*names, *map(source.names.renamed, names)}
+    for name in checkpoint._quantized.keys() & optional:
+        optional += filter(None, checkpoint._quantized[name].tensors)
+    return {*optional, *map(source.names.renamed, optional)}
 
 
 def gpu_rows(gpus: Mapping[str, str | None]) -> dict[str, str]:
-    """Returns a row for each GPU. One that fails like an earlier one refers to that."""
+    """Returns a row for each GPU. One that fails like an earlier one refers to that.
+
+    `gpus` has, by each GPU's name, why vLLM would fail there, or None. A row maps a title to a
+    text, as "vLLM on h100" to "runs".
+    """
     rows = {}
-    first_with: dict[str, str] = {}
+    first_gpu_by_cause: dict[str, str] = {}
     for gpu, cause in gpus.items():
         if cause is None:
             text = "runs"
-        elif cause in first_with:
-            text = f"as on {first_with[cause]}"
+        elif cause in first_gpu_by_cause:
+            text = f"as on {first_gpu_by_cause[cause]}"
         else:
-            first_with[cause] = gpu
+            first_gpu_by_cause[cause] = gpu
             text = cause
         rows[f"vLLM on {gpu}"] = text
     return rows
@@ -113,6 +119,9 @@ def _compared_with_library(
 
     No values are compared if the library reports a missing or unexpected tensor, and no outputs if
     there are no `inputs`. Comparing the weights dequantizes `ours` in place.
+
+    `ours` is the model as our own loader gives it. `_judged` turns "right" into "wrong" where the
+    findings call for that.
     """
     cls = model_class(checkpoint.config)
     dtype_keyword = "torch_dtype" if is_diffusers(checkpoint.config) else "dtype"
@@ -166,7 +175,11 @@ def _our_model(checkpoint: Checkpoint) -> Any:
 
 
 def _inputs_for(ours: Any) -> dict[str, Tensor] | None:
-    """Returns inputs on which our own model has done its job, or None if none are known."""
+    """Returns inputs on which our own model has done its job, or None if none are known.
+
+    The job is to generate, or else one call. The inputs are random, and are tried out here: if the
+    model rejects them, the result is None, but our own errors are raised.
+    """
     try:
         inputs = jobs.sample_inputs(ours)
         if inputs is not None:
@@ -200,14 +213,16 @@ def _in_library(source: FolderSource) -> Verification:
         model_class(checkpoint.config)  # It raises if the library has no class for the model.
     except CheckpointError:
         return Verification("unknown", f"{library} does not know this model.", library)
-    ours = _our_model(checkpoint)
+    ours = _our_model(checkpoint)  # As `checkpoints.from_pretrained` loads it.
     if checkpoint._quantized and library == "diffusers":
         # diffusers has no loader for the layout. Ours raises unless it fills the whole model.
         return Verification("right", loader="checkpoints.from_pretrained")
     method = checkpoint._quantization.method if checkpoint._quantization else None
     if method == "compressed-tensors":
+        # transformers needs this package. Its absence has to raise here, and not count as "wrong".
         require("compressed_tensors", "compressed-tensors")
     inputs = _inputs_for(ours)
+    # A word for what the model is made to do, such as "generate".
     job = None if inputs is None else jobs.job_of(ours)
     if why := _why_library_cannot_judge(source):
         cause = f"{why}, so it cannot judge. Every tensor loads in ours."
@@ -227,15 +242,19 @@ def _verified(
 
     It is "wrong" without being loaded if vLLM fails on `required_gpu`, or, if that is None, on all
     the usual GPUs.
+
+    It is "unknown" if the caller asks about a GPU or about tensor parallelism, and vLLM's rules are
+    not known for this checkpoint.
     """
     source = folder_source(checkpoint)
-    gpus = serving.causes_by_gpu(source, [required_gpu] if required_gpu else [], tensor_parallel)
-    causes = [gpus[required_gpu.name]] if required_gpu and gpus else list(gpus.values())
+    # Why vLLM would fail on each GPU, or None. It is empty if the rules are not known.
+    by_gpu = serving.causes_by_gpu(source, [required_gpu] if required_gpu else [], tensor_parallel)
+    causes = [by_gpu[required_gpu.name]] if required_gpu and by_gpu else list(by_gpu.values())
     if causes and all(causes):
-        return Verification("wrong", causes[0], loader=vllm.VLLM, gpus=gpus)
-    findings = replace(_in_library(source), gpus=gpus)
+        return Verification("wrong", causes[0], loader=vllm.VLLM, gpus=by_gpu)
+    findings = replace(_in_library(source), gpus=by_gpu)
     asks_about_vllm = required_gpu is not None or tensor_parallel > 1
-    has_vllm_rules = bool(gpus)
+    has_vllm_rules = bool(by_gpu)
     if findings.status == "right" and asks_about_vllm and not has_vllm_rules:
         cause = "vLLM's rules are known only for language models in compressed-tensors."
         return replace(findings, status="unknown", cause=cause)
@@ -254,12 +273,17 @@ def verify(folder: PathLike, gpu: object = None, tensor_parallel: int = 1) -> Ve
     """Says whether a checkpoint does its job in its own library, and keeps to vLLM's rules.
 
     With `gpu`, it is wrong if vLLM would fail there. Without, only if it would on every usual GPU.
+
+    `tensor_parallel` is the number of GPUs that vLLM will cut the model for. Of a diffusers
+    pipeline, the denoisers and the parts that we wrote are each verified, and the worst result is
+    returned.
     """
     required_gpu = checked_deployment(gpu, tensor_parallel)
     root = as_path(folder)
     if not root.exists():
         raise CheckpointError(f"There is no file or folder {root}.")
     findings = []
+    # The subfolders to verify. For a model that is no pipeline, there is only "".
     for name in converted_parts(root):
         try:
             findings.append(_verified(Checkpoint(root / name), required_gpu, tensor_parallel))

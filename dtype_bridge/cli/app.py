@@ -132,10 +132,15 @@ def _run(arguments: list[str]) -> int:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exits with 0, with 1 if a check fails, or with 2 after an error."""
+    """Exits with 0, with 1 if a check fails, or with 2 after an error.
+
+    `arguments` are by default the process's own, and with none it prints the help. Each warning or
+    error is one line on stderr. Ctrl-C exits with 130.
+    """
     if arguments is None:
         arguments = sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):
+        # A character that the terminal's encoding lacks is then escaped, and raises no error.
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *where, **more: _print_to_stderr("warning", message)

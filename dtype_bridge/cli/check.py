@@ -51,6 +51,8 @@ def _check_and_exit(
 
     `graphs` maps each number of rows M to its graph. An unsupported result fails, and with `strict`
     so does an emulated or unknown one. If none fails, it exits with 0.
+
+    `gpus` are the --gpu arguments as typed, and None means the usual GPUs.
     """
     names = _gpu_names(gpus)
     results = {rows: {gpu: graph.check(gpu) for gpu in names} for rows, graph in graphs.items()}
@@ -205,7 +207,7 @@ def attention(
     if rows is not None and keys is None:
         # --rows replaces the number of queries. The keys keep the sequence length in `sizes`.
         shapes_by_length = problems.shapes_by_rows(sizes, None, problems.ATTENTION_SIZES)
-        keys = max(shapes_by_length)
+        keys = max(shapes_by_length)  # The longest, if `sizes` lists several.
     graphs = {}
     for queries, shape in problems.shapes_by_rows(sizes, rows, problems.ATTENTION_SIZES).items():
         graphs[queries] = problems.attention(shape, scheme, kv_heads, keys, causal, route=route)

@@ -47,6 +47,7 @@ def _target(to: object, group_size: int | None) -> "Target":
         raise db.ArgumentError(
             f"{target} has groups of {target.block[0]} by definition, not {group_size}."
         )
+    # The block is the shape that shares a scale. A scheme in 2D tiles keeps them square.
     block = (group_size, group_size) if len(target.block) == 2 else (group_size,)
     return with_block(target, block)
 

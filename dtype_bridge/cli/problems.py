@@ -84,6 +84,8 @@ def _operand(
     `other_name` names the other operand's. If that is a dtype, a quantized operand dequantizes to
     it, and otherwise to bfloat16. `axis_of` gives the axis to quantize along for a scheme, which by
     default is the last.
+
+    `batch_dims` counts the leading axes whose slices are quantized apart, such as that of experts.
     """
     target = as_target(target_name)
     other = as_target(other_name)
@@ -199,8 +201,12 @@ def conv(
     """Returns the graph of a convolution. `image` and `kernel` are the shapes, as they were typed.
 
     `geometry` has the stride, padding and dilation, each as sizes or as a word such as "same".
+
+    `scheme` is the input's, and `weights` the weight's if that differs. `options` go to
+    `conv_graph`, and have to include "transposed" and "groups".
     """
     weights = weights or scheme
+    # The last argument of `sizes` lists how many numbers the text may have.
     w_shape = sizes(kernel, "The weight", (3, 4, 5))  # Two channel axes, and 1 to 3 spatial ones.
     rank = len(w_shape)
     x_shape = sizes(image, "The input", (rank,))
@@ -213,5 +219,6 @@ def conv(
     w = _operand(w_shape, weights, scheme, axis_of=lambda target: kind.axis(target, rank))
     for name, text in geometry.items():
         options[name] = text if text.isalpha() else sizes(text, name, (1, 2, 3))
+    # A weight is [out, in / groups, ...], and a transposed one [in, out / groups, ...].
     out_channels = w_shape[1] * options["groups"] if transposed else w_shape[0]
     return db.conv_graph(x, w, _addend(bias, x, out_channels), **options)

@@ -116,14 +116,17 @@ def _gpu_names() -> str:
 
 
 def machine_report() -> dict[str, dict[str, str | None]]:
-    """Returns the version of each component, or else advice on how to get it."""
+    """Returns the version of each component, or else advice on how to get it.
+
+    Each entry is {"found": ..., "advice": ...}, of which one is None.
+    """
     probes: dict[str, Callable[[], str]] = {
         "dtype_bridge": lambda: db.__version__,
         "python": platform.python_version,
-        "simd": lambda: extension.instruction_sets()[0],
+        "simd": lambda: extension.instruction_sets()[0],  # The fastest that this CPU has.
     }
     for key, library in LIBRARIES.items():
-        if library.module:
+        if library.module:  # The others are only tables of names, with nothing to import.
             probes[library.module] = functools.partial(_library_version, key)
     probes |= {"libcudnn": _cudnn_backend_version, "driver": _driver_version, "gpu": _gpu_names}
     report: dict[str, dict[str, str | None]] = {}

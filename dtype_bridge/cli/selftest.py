@@ -80,7 +80,11 @@ def _for_torch(x: Operand, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 def _test_operator(make: Callable[[], Case], device: torch.device, row: Row) -> None:
-    """Runs one operator's case against its formula, times it and torch's, and fills in `row`."""
+    """Runs one operator's case against its formula, times it and torch's, and fills in `row`.
+
+    `make` builds the case. Its formula is a reference in plain torch, which runs in float64 on the
+    operands' exact values.
+    """
     case = make()
     row.operator = case.operator.__name__
     exact_arguments = _map_tensors(case.arguments, _in_float64)
@@ -94,6 +98,7 @@ def _test_operator(make: Callable[[], Case], device: torch.device, row: Row) -> 
     row.native = not kernel.candidate.upcast  # An upcast dequantizes the operands first.
     row.judge(exact_values(result), case.formula(**exact_arguments), case.allowed)
 
+    # torch is timed on the same values, unquantized.
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     torch_arguments = _map_tensors(
         exact_arguments, functools.partial(_for_torch, device=device, dtype=dtype)
@@ -114,7 +119,7 @@ def _test_quantizing(scheme: str, device: torch.device, row: Row) -> None:
     x = random_values(512, 1024)
     on_device = x.to(device)
     q = db.quantize(on_device, scheme)
-    values = exact_values(q)
+    values = exact_values(q)  # What the codes and scales stand for, in float64 on the CPU.
     row.judge(values, x.double(), _QUANTIZING_ERRORS[db.info(q).bits])
     if not torch.equal(values, exact_values(db.quantize(x, scheme))):
         row.ok, row.note = False, "The codes or scales differ from the CPU's."

@@ -131,6 +131,8 @@ def _batched_matmul() -> Case:
 def operator_cases() -> Iterator[tuple[str, Callable[[], Case]]]:
     """Yields each case's title, and a function that builds the case when its turn comes."""
     deferred = functools.partial
+    # `PRESETS` has every named scheme. `_linear` takes the number of rows, the input's scheme and
+    # the weight's, and a title such as "bf16 x nvfp4" has those two in the same order.
     for scheme in ("bf16", *PRESETS):
         # Inputs in groups of 1 x 128 go with weights in blocks of 128 x 128.
         w_scheme = "fp8_block" if scheme == "fp8_group" else scheme

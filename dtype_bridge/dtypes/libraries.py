@@ -60,6 +60,8 @@ def _imported(
     """Describes a library whose types are objects, which `read` takes from its module.
 
     `rows` maps format names to the library's names. Nothing is imported until the table is built.
+
+    `title` is its name in messages, `module` the name to import, and `package` what pip calls it.
     """
 
     def build() -> Table:
@@ -223,10 +225,14 @@ def spelling(thing: object) -> tuple[str, str] | None:
     """Returns the library that a type object is from, and its name there. Imports nothing.
 
     It returns None for anything but a concrete type of a built-in library that is already loaded.
+
+    For example, numpy.float32 gives ("numpy", "float32").
     """
     own_name = thing.__name__ if isinstance(thing, type) else None
     if own_name and getattr(sys.modules.get("warp"), own_name, None) is thing:
         return "warp", own_name  # Its types share no public class.
+    # A type is a subclass of its library's base class, as numpy.float32 is, or an instance of its
+    # class of dtypes, as torch.float32 is.
     candidates = _BASES if isinstance(thing, type) else _CLASSES
     for module, class_name, library, name_of in candidates:
         cls = getattr(sys.modules.get(module), class_name, None)

@@ -87,7 +87,12 @@ class _AcceleratePlace:
         return self.store[self.key(name)].to(tensor.dtype) if tensor.is_meta else tensor
 
     def stage(self, new: NewTensors, files: SpillFiles) -> StagedOffload:
-        """Returns meta tensors for the module, and their values on the CPU or in a new file."""
+        """Returns meta tensors for the module, and their values on the CPU or in a new file.
+
+        Buffers that the hook does not offload keep their values, on the device that computes. If
+        the module is on disk, all its offloaded tensors go into one file, and each name maps to
+        that file's path.
+        """
         placeholders = {}
         offloaded: dict[str, Any] = {}
         for name, tensor in new.values.items():
@@ -106,7 +111,11 @@ class _AcceleratePlace:
         pass
 
     def commit(self, staged: StagedOffload) -> None:
-        """Replaces the module's old tensors by the staged ones in the hook's map."""
+        """Replaces the module's old tensors by the staged ones in the hook's map.
+
+        A staged tensor goes into the map's memory, and a staged file into its index of the disk.
+        The hook's record of each tensor's original device is updated to match.
+        """
         loader = self.store  # Its `state_dict` has what is in memory, its `index` what is on disk.
         # The hook puts the tensors back on these devices when it is removed.
         original_devices = self._hook.original_devices
@@ -159,6 +168,8 @@ def _copy_maps(model: nn.Module) -> None:
         # A map is either the store of values, or a view of one that adds a prefix to its keys.
         store = getattr(hook.weights_map, "dataset", hook.weights_map)
         if id(store) not in copies:
+            # A plain dict is wrapped, so that every copy has a `state_dict` for what is in memory
+            # and an `index` for what is on disk.
             is_loader = isinstance(store, OffloadedWeightsLoader)
             loader = copy.copy(store) if is_loader else OffloadedWeightsLoader(store)
             loader.state_dict = dict(loader.state_dict)
@@ -174,9 +185,10 @@ def _complete_maps(model: nn.Module) -> None:
     A hook that offloads buffers looks each one up in its map, so new buffers are added there. Each
     map's list of keys, `all_keys`, is then rebuilt.
     """
-    loaders = {}
+    loaders = {}  # By id, as several hooks may share one.
     for module, place in places_in(model):
         assert isinstance(place, _AcceleratePlace)
+        # Its `state_dict` has what is in memory, and its `index` what is on disk.
         loader = place.store
         loaders[id(loader)] = loader
         for name, buffer in buffers_of(module).items():
@@ -234,7 +246,11 @@ def _tie_by_listed_names(model: nn.Module, places: Mapping[nn.Module, Place]) ->
 def _tie_if_equal(
     model: nn.Module, name: str, other_name: str, places: Mapping[nn.Module, Place]
 ) -> None:
-    """Replaces the placeholder `name` by the parameter `other_name`, if their values are equal."""
+    """Replaces the placeholder `name` by the parameter `other_name`, if their values are equal.
+
+    Both names are dotted paths in `model`. `places` has the offloaded modules, and reads their
+    values. Nothing changes unless `name` is an offloaded meta parameter.
+    """
     try:
         placeholder = model.get_parameter(name)
         other = model.get_parameter(other_name)
@@ -265,11 +281,13 @@ def hand_to_hooks(model: nn.Module, values: Mapping[nn.Module, Mapping[str, Tens
         for module in model.get_submodule(name).modules()
     }
     files = SpillFiles()
+    # Within this, the hooks have copies of their maps, which we may change.
     with committing(model):
         for module, place in places_in(model):
             assert isinstance(place, _AcceleratePlace)
             current = own_tensors(module)
             given = values.get(module, {})
+            # A tensor is offloaded if the module holds only a meta placeholder for it.
             offloaded = {place.key(name): given[name] for name in given if current[name].is_meta}
             if module not in on_disk:
                 place.store.state_dict.update(offloaded)
@@ -281,13 +299,19 @@ def hand_to_hooks(model: nn.Module, values: Mapping[nn.Module, Mapping[str, Tens
 
 
 def dispatch(model: Any, device_map: Any, max_memory: Any, offload_folder: Any) -> None:
-    """Places a loaded model as `from_pretrained(device_map=...)` of its library would."""
+    """Places a loaded model as `from_pretrained(device_map=...)` of its library would.
+
+    `device_map` is one device, a mapping from modules' names to devices, or a strategy such as
+    "auto". For a strategy, accelerate works out the mapping within `max_memory`, the bytes allowed
+    on each device. What is mapped to "disk" goes into `offload_folder`.
+    """
     is_one_device = not isinstance(device_map, Mapping) and device_map not in _STRATEGIES
     if is_one_device:
         model.to(device_map)
         return
     accelerate = require("accelerate", None)  # Imports it. None: pip has it under the same name.
     if isinstance(device_map, str):
+        # A repeated block, such as a decoder layer, stays whole on one device.
         no_split_option = {"no_split_module_classes": sorted(block_class_names(model))}
         if device_map != "sequential":
             spares_first_gpu = device_map == "balanced_low_0"
@@ -295,5 +319,6 @@ def dispatch(model: Any, device_map: Any, max_memory: Any, offload_folder: Any) 
                 model, max_memory, low_zero=spares_first_gpu, **no_split_option
             )
         device_map = accelerate.infer_auto_device_map(model, max_memory, **no_split_option)
+    # The arguments of a forward that the hooks must not move between devices, such as the cache.
     skip_keys = getattr(model, "_skip_keys_device_placement", None)
     accelerate.dispatch_model(model, device_map, offload_dir=offload_folder, skip_keys=skip_keys)

@@ -30,7 +30,7 @@ class _Group:
     def write_new_file(self, files: SpillFiles) -> None:
         """Writes, once, the group's file with the staged tensors in place of the outdated.
 
-        It then deletes the staged files.
+        The result is `new_file`, and the group's old file is kept. The staged files are deleted.
         """
         if self.new_file is not None or not self.staged:
             return
@@ -129,7 +129,11 @@ class _GroupPlace:
     def _commit_on_disk(
         self, outdated: set[Tensor], new: dict[str, Tensor], buffers: list[Tensor]
     ) -> None:
-        """Points the group at its new file, and tells it the keys of the new tensors there."""
+        """Points the group at its new file, and tells it the keys of the new tensors there.
+
+        It forgets the `outdated` tensors. `new` is by the names in the module, and `buffers` are
+        those of its values that are buffers.
+        """
         group = self._group.module_group
         for tensor in outdated:
             key = group.tensor_to_key.pop(tensor, None)
@@ -143,7 +147,10 @@ class _GroupPlace:
         group.safetensors_file_path = str(self._group.new_file)
 
     def commit(self, staged: StagedOffload) -> None:
-        """Has the group load the module's new tensors in place of the outdated ones."""
+        """Has the group load the module's new tensors in place of the outdated ones.
+
+        The module already holds the new tensors' placeholders, and `stage` has noted the outdated.
+        """
         present = own_tensors(self._module)
         new = {name: present[name] for name in staged.placeholders.values}
         new_buffers = [new[name] for name in staged.placeholders.buffers]
@@ -161,12 +168,15 @@ def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
     hooks = [diffusers_hooks(module).get("group_offloading") for module in model.modules()]
     groups = {id(hook.group): _Group(hook.group) for hook in hooks if hook is not None}
     group_of_tensor = {}
-    # A group lists whole modules, and single parameters and buffers of others.
+    # A group lists whole modules, and single parameters and buffers of others. The whole modules
+    # come first, each with all its descendants.
     for group in groups.values():
         for owner in group.module_group.modules:
             yield from ((module, _GroupPlace(module, group)) for module in owner.modules())
         for tensor in *group.module_group.parameters, *group.module_group.buffers:
             group_of_tensor[id(tensor)] = group
+
+    # Then come the modules that own those single tensors, once for each tensor.
     if not group_of_tensor:
         return
     for module in model.modules():

@@ -90,6 +90,7 @@ def is_for_preprocessing(path: Path) -> bool:
 
 def code_of(folder: Path) -> set[Path]:
     """Returns the Python files that the configs in a folder name, and all that those import."""
+    # First the files that the configs name, in the folder or one level down.
     configs = [*folder.glob("*config.json"), *folder.glob("*model_index.json")]
     text = "".join(path.read_text("utf-8", "replace") for path in configs if path.is_file())
     pending = []
@@ -97,6 +98,8 @@ def code_of(folder: Path) -> set[Path]:
         # A config names a file as "stem", "stem.Class" or "owner/repository--stem.Class".
         if re.search(rf'("|--){re.escape(path.stem)}[."]', text):
             pending.append(path)
+
+    # Then whatever those import relatively, and so on, as far as it lies in the folder.
     code = set()
     while pending:
         path = pending.pop()
@@ -143,9 +146,15 @@ def _is_mentioned(root: Path, path: Path) -> bool:
 
 
 def _is_companion_model(source: Checkpoint, root: Path, path: Path) -> bool:
-    """Returns whether a file of weights is another part of the model, such as a vocoder."""
+    """Returns whether a file of weights is another part of the model, such as a vocoder.
+
+    `root` is the source's folder, or that of its pipeline. A trainer's state and a second copy of
+    the model's own weights are no such part.
+    """
     if _TRAINING_STATE.match(path.name):
         return False
+    # Beside the converted weights, it needs a name such as "vocoder.pt", or a mention in the
+    # README, configs or code.
     if path.parent == source._folder:
         if _COPIES.match(path.name):
             return False
@@ -162,6 +171,8 @@ def _is_own(source: Checkpoint, root: Path, path: Path, subfolders: Collection[s
 
     Configs, licences and the files of tokenizers and processors do. Weights do if they are a
     further part of the model, and images if its README, configs or code name them.
+
+    `root` is the source's folder, or that of its pipeline. `path` is a file below it.
     """
     if not source._path.is_dir():  # A lone file may lie among anything.
         return is_for_preprocessing(path)
@@ -205,6 +216,7 @@ def companions_of(source: Checkpoint, root: Path, without: Collection[str] = ())
         root = root.parent
         files = [path for path in sorted(root.iterdir()) if is_for_preprocessing(path)]
     companions = Companions(root, [], [])
+    # What the sorting goes by: the model's own subfolders, and the code that its configs need.
     all_subfolders = {path.relative_to(root).parts[0] for path in files if path.parent != root}
     own_subfolders = {name for name in all_subfolders if _is_models_subfolder(root / name)}
     folders_with_code = {path.parent for path in files if path.suffix == ".py"}
@@ -250,6 +262,7 @@ def copy(companions: Companions, folder: Path, draft: Path) -> None:
             continue
         (draft / relative).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(original, draft / relative)
+        # `restrict` takes from the group and others what they may not do with the original.
         for part in relative, *relative.parents:  # A private folder hides all that is in it.
             restrict(draft / relative, companions.root / part)
 
@@ -264,12 +277,18 @@ def _link_chain(path: Path) -> Iterator[Path]:
 
 
 def check_apart(source: Checkpoint, companions: Companions, folder: Path) -> None:
-    """Raises if writing in `folder` could change what the source holds."""
+    """Raises if writing in `folder` could change what the source holds.
+
+    That is so if either lies within the other, or if one of the source's files lies in `folder` or
+    is a link that leads through it.
+    """
     real_folder = Path(os.path.realpath(folder))
     root = companions.root if source._path.is_dir() else source._path
     real_root = Path(os.path.realpath(root))
     if real_root.is_relative_to(real_folder) or real_folder.is_relative_to(real_root):
         raise CheckpointError(f"{folder} overlaps the source, which is never changed.")
+
+    # The source's files: all in its folder, or a lone file and the model's own beside it.
     files = [*source._shards.files, source._folder / "config.json"]
     if root.is_dir():
         files += visible_files(root)

@@ -48,7 +48,10 @@ def holds_weights(name: str) -> bool:
 
 
 def check_free(folder: Path, overwrite: bool) -> None:
-    """Raises unless a checkpoint may be written to this folder."""
+    """Raises unless a checkpoint may be written to this folder.
+
+    It may if the folder is absent, holds nothing but our work folder, or is to be overwritten.
+    """
     if folder.suffix.lower() == ".gguf":
         raise CheckpointError(
             f"{folder} is named as a GGUF file, and GGUF is not written: a checkpoint is a folder "
@@ -68,6 +71,7 @@ def _replaced_files(folder: Path, new_files: list[Path]) -> set[Path]:
     All paths are relative to `folder`.
     """
     old_files = {path for path in new_files if os.path.lexists(folder / path)}
+    # Beside new weights, all old shards go, with their index and the JSON files that describe them.
     for subfolder in {path.parent for path in new_files if holds_weights(path.name)}:
         names = os.listdir(folder / subfolder) if (folder / subfolder).is_dir() else []
         for name in names:
@@ -80,8 +84,10 @@ def _replaced_files(folder: Path, new_files: list[Path]) -> set[Path]:
         ]
         old_tokenizer += (folder / subfolder / MORE_TEMPLATES).glob("*.jinja")
         old_files.update(path.relative_to(folder) for path in old_tokenizer)
-    for adapter in adapters.listed(folder):  # Those that we wrote. One of the user's stays.
+    # The peft adapters that we wrote with the old checkpoint go too. One of the user's stays.
+    for adapter in adapters.listed(folder):
         for name in (adapters.CONFIG, adapters.WEIGHTS):
+            # An empty base path makes the result relative.
             path = adapters.folder_of(Path(), adapter) / name
             if os.path.lexists(folder / path):
                 old_files.add(path)
@@ -97,6 +103,8 @@ def _keep_private(folder: Path, draft: Path, old_files: set[Path], new_files: li
     """Makes each new file as private as the one that it replaces.
 
     The shards may be split differently, so each new one is as private as every old one beside it.
+
+    Each of `old_files` is relative to `folder`, and each of `new_files` to `draft`.
     """
     new_weights = [path for path in new_files if holds_weights(path.name)]
     for old in old_files:
@@ -107,6 +115,7 @@ def _keep_private(folder: Path, draft: Path, old_files: set[Path], new_files: li
         else:
             successors = [old] if old in new_files else []
         for new in successors:
+            # It takes from the group and others what they may not do with the old file.
             restrict(draft / new, folder / old)
 
 
@@ -139,7 +148,10 @@ def _moves(folder: Path, draft: Path) -> list[_Move]:
 
 
 def _undo_unfinished_swap(folder: Path) -> None:
-    """Puts back the old checkpoint, if a swap did not finish."""
+    """Puts back the old checkpoint, if a swap did not finish.
+
+    It reverses each rename in the journal that was done, the last first, and deletes the journal.
+    """
     if (journal := folder / WORK_FOLDER / JOURNAL).exists():
         for source_name, target_name in reversed(json.loads(journal.read_bytes())):
             source = folder / source_name
@@ -171,6 +183,9 @@ def _locked(work_folder: Path, folder: Path) -> Iterator[None]:
     """Holds the lock on writing `folder`, and removes the work folder afterwards if it can.
 
     Raises at once if another process has the lock.
+
+    The lock is a file in `work_folder`, which this creates. That folder stays if it holds an old
+    checkpoint that was not put back, or a calibration's results.
     """
     lock = work_folder / "lock"
     busy = CheckpointError(f"Another process is writing {folder}.")
@@ -234,27 +249,30 @@ def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
     folder = folder.resolve()
     check_free(folder, overwrite)
     is_new = not folder.exists()
-    work_folder = _work_folder_of(folder)
+    work_folder = _work_folder_of(folder)  # Beside a new folder, and inside one that exists.
     with _locked(work_folder, folder):
         if is_new and folder.exists():
             raise CheckpointError(f"Another process has just written {folder}.")
+        # What a killed run has left is undone and removed.
         _undo_unfinished_swap(folder)
         _remove_draft_and_backup(work_folder)
         check_free(folder, overwrite)  # Again, under the lock and with any old files put back.
         draft = work_folder / "new"
         draft.mkdir()
         yield draft
+
+        # The draft is complete. It has to be on the disk before it takes the old files' place.
         for file in filter(Path.is_file, draft.rglob("*")):
             with file.open("rb+") as opened:
                 os.fsync(opened.fileno())
-        with uninterrupted():
+        with uninterrupted():  # Ctrl-C waits until the end of this block.
             if not is_new:
                 _swap(folder, draft)
             elif folder.exists() and any(folder.iterdir()):
                 raise CheckpointError(f"Something else wrote in {folder} meanwhile.")
             else:
                 draft.rename(folder)
-            _forget_progress(folder)
+            _forget_progress(folder)  # A calibration's saved results are no longer needed.
 
 
 @contextlib.contextmanager
@@ -262,6 +280,9 @@ def keeping_progress(folder: Path, overwrite: bool, job: str) -> Iterator[Path]:
     """Gives a folder for a long job's results, which a later run of the same job finds there.
 
     The results of any other job are removed. So are these, once the folder is written.
+
+    `folder` is the checkpoint's destination, which is locked meanwhile. `job` is a hash of the
+    work, and becomes part of the name of the results' folder.
     """
     folder = folder.resolve()
     check_free(folder, overwrite)

@@ -55,19 +55,23 @@ def _headers(file: Path, handle: Any) -> dict[str, Header]:
     """Returns the header of each tensor in an open file, sorted by name.
 
     Raises for a dtype that torch lacks, and for an absurd shape.
+
+    `handle` is the file as `safetensors.safe_open` returns it.
     """
     headers = {}
     from_end = 0  # The bytes that follow a tensor, so the loop starts with the file's last.
     for name in reversed(handle.offset_keys()):
         view = handle.get_slice(name)
-        record = named(view.get_dtype(), "safetensors")
+        # Our description of a dtype that safetensors names, such as "F8_E4M3", or None.
+        dtype_format = named(view.get_dtype(), "safetensors")
         shape = view.get_shape()
-        if record is None or record.name not in TORCH_DTYPES:
+        if dtype_format is None or dtype_format.name not in TORCH_DTYPES:
             raise CheckpointError(f"{name} in {file} is {view.get_dtype()}, which torch lacks.")
         nonzero_sizes = filter(None, shape)  # A size of 0 would hide the others.
         if len(shape) > _MAX_RANK or math.prod(nonzero_sizes) >= _ABSURD_NUMEL:
             raise CheckpointError(f"{name} in {file} has the absurd shape {shape!r:.80}.")
-        dtype = TORCH_DTYPES[record.name]
+        dtype = TORCH_DTYPES[dtype_format.name]
+        # torch's FP4 dtype holds two values in each element.
         if dtype == FP4_PAIRS and shape:
             shape[-1] //= 2  # safetensors counts values where torch counts pairs.
         headers[name] = Header(file, dtype, tuple(shape), from_end)
@@ -87,16 +91,18 @@ def _read_pairs(header: Header) -> Tensor:
 def _read_index(index: Path) -> dict[str, Path]:
     """Returns the shard of each tensor. Raises if the index is damaged or a shard is missing."""
     with errors_about("The index is damaged"):
+        # From a tensor's name to its shard's, such as "model-00001-of-00002.safetensors".
         weight_map = read_json(index).get("weight_map") or {}
     files = weight_map.values() if isinstance(weight_map, dict) else ()
     if not files or not all(isinstance(file, str) for file in files):
         raise CheckpointError(f"{index} has no weight_map from names to files.")
     paths = {file: index.parent / file for file in files}
     for file, path in paths.items():
-        # Links are followed, because a Hugging Face cache is made of them.
+        # Only the name is checked: it may not be absolute or lead upwards. A link may lead
+        # anywhere, because a Hugging Face cache is made of them.
         if "\0" in file or PurePath(file).anchor or ".." in PurePath(file).parts:
             raise CheckpointError(f"{index} points outside its folder, to {file!r}.")
-        check_link(path)
+        check_link(path)  # It raises for a broken link.
         if not path.is_file():
             raise CheckpointError(f"The shard {file}, which {index} lists, is missing.")
     return {name: paths[file] for name, file in weight_map.items()}
@@ -107,7 +113,11 @@ def is_shard(name: str, stem: str) -> bool:
 
 
 def _index_or_shards(folder: Path) -> list[Path]:
-    """Returns an index or some shards. Those with the usual names come before any others."""
+    """Returns a folder's index as a list of one, or else its shards, or else an empty list.
+
+    The usual names, such as model.safetensors, are looked for first. Only if there are none does
+    any other index or safetensors file count. Raises if there are several such indexes.
+    """
     visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
     files = sorted(path for path in visible if not path.is_dir())
     for stem in STEMS:
@@ -140,7 +150,8 @@ def _check_series(files: list[Path]) -> None:
 def _files(path: Path) -> tuple[list[Path], dict[str, Path]]:
     """Returns the shards, and where the index, if there is one, puts each tensor.
 
-    Raises if a shard is missing, or if the folder is being replaced.
+    `path` is a folder, an index or one shard. Raises if a shard is missing, if a link is broken,
+    or if the folder is being replaced.
     """
     check_link(path)
     if not path.exists():
@@ -160,6 +171,7 @@ def _files(path: Path) -> tuple[list[Path], dict[str, Path]]:
         weight_map = _read_index(files[0])
         return sorted(set(weight_map.values())), weight_map
     if path.is_dir():
+        # With no index, names such as model-00001-of-00003 are all that shows a missing shard.
         _check_series(files)
     return files, {}
 
@@ -174,9 +186,11 @@ class Shards:
 
     def __init__(self, path: Path) -> None:
         """Reads every file's header. Raises if a tensor is stored twice or is missing."""
+        # `weight_map` has the file of each tensor, and is empty if there is no index.
         self.files, weight_map = _files(path)
         self.headers: dict[str, Header] = {}
         self.metadata: dict[str, str] = {}
+        # Each file's inode, size and times, by which a later read tells that it has changed.
         self._signatures = {file: _signature(file) for file in self.files}
         for file in self.files:
             handle = _open(file)
@@ -186,6 +200,7 @@ class Shards:
                 if not is_listed_here:  # The index puts it in another file.
                     continue
                 first_header = self.headers.setdefault(name, header)
+                # A header names its file, so this means that an earlier file has the tensor too.
                 if first_header != header:
                     raise CheckpointError(
                         f"{name} is in both {self.headers[name].file} and {file}."

@@ -24,7 +24,11 @@ def _downloaded(name: str, subfolder: str, variant: str | None, **hub_options: A
     """Downloads a model's files without the copies of its weights, and returns their folder.
 
     A pipeline's part that is then left with no safetensors gets those of its fp16 variant.
+
+    `name` is the model's on the hub. With a `subfolder`, only that is fetched, though the folder
+    returned is still the top level. `variant` is a suffix of the weights' files, such as "fp16".
     """
+    # It imports the module. The second name is pip's, for the error.
     hub = require("huggingface_hub", "huggingface_hub")
     download = functools.partial(hub.snapshot_download, name, **hub_options)
     fetched = [f"{subfolder}/{pattern}" for pattern in _FETCHED] if subfolder else _FETCHED
@@ -35,6 +39,7 @@ def _downloaded(name: str, subfolder: str, variant: str | None, **hub_options: A
         if pattern != f"*.{variant}*" and not fnmatch.fnmatch(f"{subfolder}/", pattern)
     ]
     folder = Path(download(allow_patterns=fetched, ignore_patterns=ignored))
+    # A part is one model of a diffusers pipeline, in a subfolder of its own.
     if subfolder or not is_pipeline_folder(folder):
         return folder
     for part in _model_folders(folder):
@@ -46,11 +51,16 @@ def _downloaded(name: str, subfolder: str, variant: str | None, **hub_options: A
 def located(
     source: PathLike, subfolder: str = "", variant: str | None = None, **hub_options: Any
 ) -> Path:
-    """Returns the source's path. A name such as "owner/model" that is no path is downloaded."""
+    """Returns the source's path. A name such as "owner/model" that is no path is downloaded.
+
+    `subfolder` is appended to the result. `variant`, such as "fp16", and `hub_options`, such as
+    `revision`, only affect a download. Only a str can be a hub name, or a model's URL there.
+    """
     path = as_path(source)
     if not isinstance(source, str):
         return path / subfolder
     name = source.strip().removeprefix("https://huggingface.co/").rstrip("/")
+    # A name on the hub is "owner/model", or only "model".
     is_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith(".safetensors")
     owner = name.partition("/")[0]  # If a folder here has this name, a path below it was meant.
     if path.exists() or not is_name or Path(owner).exists():
@@ -82,12 +92,17 @@ def sole_part(path: Path) -> str | None:
 
 
 def parts_of(path: Path, parts: pipelines.PartNames = None) -> list[str]:
-    """Returns the subfolders of the models to convert in a diffusers pipeline, or else [""]."""
+    """Returns the subfolders of the models to convert in a diffusers pipeline, or else [""].
+
+    `parts` names them, and None means the denoisers (the transformer or unet). "" stands for `path`
+    itself. Raises for a name that the pipeline lacks.
+    """
     if not is_pipeline_folder(path):
         if parts is not None:
             raise CheckpointError(f"parts is for a diffusers pipeline, and {path} is none.")
         return [""]
     with errors_about(path):
+        # An early pipeline has no subfolders, and keeps its one model at the top level.
         if (name := sole_part(path)) is not None:
             pipelines.chosen_parts([name], parts)  # It refuses any other name.
             return [""]
@@ -130,6 +145,8 @@ def fetch_notes(folder: Path) -> None:
     """Adds our own file to a folder of the hub's cache, where a library has put only its files.
 
     It does nothing for any other folder, and only warns if the download fails.
+
+    That file is dtype_bridge.json, which transformers and diffusers do not download.
     """
     snapshots = next((above for above in folder.parents if above.name == "snapshots"), None)
     if snapshots is None or not snapshots.parent.name.startswith("models--"):

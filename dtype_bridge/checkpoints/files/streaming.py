@@ -17,7 +17,11 @@ _WORD = 8  # The bytes of the header's length, and the alignment of the data aft
 
 
 def _header(file: Path, outline: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Returns the file's header. The widest elements come first, so every tensor is aligned."""
+    """Returns the file's header. The widest elements come first, so every tensor is aligned.
+
+    `outline` has every tensor by name, and may be on the meta device. `file` is only for errors.
+    Each entry's "data_offsets" are its first byte and its end, counted from the start of the data.
+    """
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name in sorted(outline, key=lambda name: (-outline[name].itemsize, name)):
@@ -26,6 +30,7 @@ def _header(file: Path, outline: Mapping[str, Tensor]) -> dict[str, Any]:
         if like.layout != torch.strided or is_reserved_name:
             raise CheckpointError(f"{file.name} could not be written: it cannot hold {name}.")
         with errors_about(f"{file.name} could not be written: {name}"):
+            # safetensors' name for it, such as "BF16".
             dtype = library_type(like.dtype, "safetensors")
         shape = list(like.shape)
         if like.dtype == FP4_PAIRS and shape:
@@ -49,7 +54,11 @@ def _naming_failures(file: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing(file: Path, outline: Mapping[str, Tensor]) -> Iterator[Callable[[str, Tensor], None]]:
-    """Yields the function that writes a tensor. `outline` has them all, with no values needed."""
+    """Yields the function that writes a tensor. `outline` has them all, with no values needed.
+
+    The function takes a name and a tensor of that name's shape and dtype, in any order. The file is
+    the header's length, the header as JSON padded with spaces, and then the tensors' bytes.
+    """
     header = _header(file, outline)
     text = json.dumps(header, separators=(",", ":")).encode()
     padding = -len(text) % _WORD
@@ -61,13 +70,15 @@ def writing(file: Path, outline: Mapping[str, Tensor]) -> Iterator[Callable[[str
         def write_tensor(name: str, tensor: Tensor) -> None:
             like = outline[name]
             assert (tensor.shape, tensor.dtype) == (like.shape, like.dtype), name
+            # torch may hold a conjugation or a negation as a flag, which the bytes do not show.
+            # `as_bytes` views a dtype of one byte as uint8, and leaves wider ones alone.
             values = as_bytes(tensor.resolve_conj().resolve_neg()).contiguous()
             if values.numel():
                 # Not reshape, which may leave a single element with a stride other than 1.
-                run = values.as_strided([values.numel()], [1])
+                flat = values.as_strided([values.numel()], [1])
                 start, _end = header[name]["data_offsets"]
                 stream.seek(data_start + start)
-                stream.write(run.view(torch.uint8).numpy().data)
+                stream.write(flat.view(torch.uint8).numpy().data)
 
         stream.write(len(text).to_bytes(_WORD, "little") + text)
         yield write_tensor

@@ -67,17 +67,21 @@ def write_json(path: Path, content: object) -> None:
 def _shards(
     tensors: Sequence[PendingTensor], limit: int, stem: str
 ) -> dict[str, list[PendingTensor]]:
-    """Divides the tensors among files of up to `limit` bytes. Returns them by the file's name."""
+    """Divides the tensors among files of up to `limit` bytes. Returns them by the file's name.
+
+    The tensors keep their order, and one that is over the limit gets a file to itself. With the
+    `stem` "model", a name is "model.safetensors" or "model-00001-of-00002.safetensors".
+    """
     if not isinstance(limit, int | float) or not limit > 0:
         raise ArgumentError(f"shard_bytes is a positive number of bytes, not {limit!r}.")
     shards: list[list[PendingTensor]] = [[]]
-    filled = 0
+    bytes_in_last_shard = 0
     for tensor in tensors:
-        if shards[-1] and filled + tensor.like.nbytes > limit:
+        if shards[-1] and bytes_in_last_shard + tensor.like.nbytes > limit:
             shards.append([])
-            filled = 0
+            bytes_in_last_shard = 0
         shards[-1].append(tensor)
-        filled += tensor.like.nbytes
+        bytes_in_last_shard += tensor.like.nbytes
     if len(shards) == 1:
         return {f"{stem}.safetensors": shards[0]}
     return {
@@ -97,7 +101,11 @@ def _stored_parts(pending: PendingTensor, value: Value) -> dict[str, Tensor]:
 def _write_shard(
     file: Path, shard: list[PendingTensor], advance: Callable[[], None]
 ) -> _WrittenShard:
-    """Makes and writes a shard's tensors one by one, and calls `advance` after each."""
+    """Makes and writes a shard's tensors one by one, and calls `advance` after each.
+
+    A quantized value is stored as several tensors, such as its codes and its scales. It returns the
+    bytes of each stored tensor for the index, and the global scales for our notes.
+    """
     outline: dict[str, Tensor] = {}  # Every stored tensor on the meta device, for the header.
     for pending in shard:
         outline |= _stored_parts(pending, pending.like.to("meta"))
@@ -118,6 +126,9 @@ def _write_notes(draft: Path, shards: list[_WrittenShard], notes: Mapping[str, o
     """Writes our own file, with the global scales that change when stored as reciprocals.
 
     It warns if vLLM would fuse layers whose global scales differ.
+
+    compressed-tensors stores 1 / scale, so the exact value of such a scale is kept here. `notes`
+    are the file's other entries.
     """
     global_scales = dict(sorted(pair for shard in shards for pair in shard.global_scales.items()))
     exact_scales = {}
@@ -156,6 +167,7 @@ def _check_reads_back(draft: Path, tensors: Sequence[PendingTensor]) -> None:
         for tensor in tensors:
             name = tensor.name
             is_right = name in written and _is_alike(written.describe(name), tensor.like)
+            # One that is not listed, such as a Hadamard matrix, is hidden by the reader.
             if tensor.is_listed and not is_right:
                 raise CheckpointError(
                     f"The checkpoint would not read back: the layout has its own use for the name "
@@ -182,6 +194,9 @@ def write(
 
     Each rank writes its share of the shards into a draft. The first rank then adds the config, our
     `notes` and whatever `add_files` puts there, and moves the draft into place.
+
+    `quantization_config` goes into the config under that key. `add_files` is called with the
+    draft's top level. Every rank has to make the call.
     """
     stem = DIFFUSERS_STEM if is_diffusers(config or {}) else TRANSFORMERS_STEM
     shards = _shards(tensors, output.shard_bytes, stem)
@@ -193,6 +208,7 @@ def write(
         is_leader = ranks.rank == 0
         own_files = list(shards)[ranks.rank :: ranks.size]
 
+        # The leader makes the draft. It stays open on `stack` until `finish` closes that.
         def start() -> Path | None:
             if not is_leader:
                 return None
@@ -203,6 +219,7 @@ def write(
         assert draft is not None
         model_folder = draft / output.subfolder
         model_folder.mkdir(exist_ok=True)
+        # Every rank writes its own shards, and only the leader shows a progress bar.
         own_tensor_count = sum(len(shards[file]) for file in own_files)
         with progress("Writing", own_tensor_count, is_leader) as advance:
             by_rank = ranks.gather(
@@ -213,6 +230,7 @@ def write(
         written = [shard for of_rank in by_rank for shard in of_rank]
 
         def finish() -> None:
+            """On the leader, adds all but the shards, checks the draft, and puts it in place."""
             if not is_leader:
                 return
             new_config = _users_config(output.folder) if config is None else dict(config)

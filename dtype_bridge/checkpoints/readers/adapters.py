@@ -77,6 +77,7 @@ def _active_names(peft_model: Any) -> list[str]:
 
 def _is_rescaled(layer: Any) -> bool:
     """Returns whether a layer's LoRA strength was changed from what its alpha and rank give."""
+    # peft keeps `lora_alpha`, `scaling` and `r` as dicts by the adapter's name.
     for name, alpha in getattr(layer, "lora_alpha", {}).items():
         scaling = layer.scaling.get(name)
         rank = layer.r.get(name)
@@ -94,6 +95,7 @@ def of_model(model: nn.Module) -> dict[str, bool]:
     Raises if one is merged, disabled or rescaled, which peft's files cannot record.
     """
     peft_model = _peft_model(model)
+    # Only the layers that peft has adapted have this attribute.
     layers = [module for module in peft_model.modules() if hasattr(module, "adapter_layer_names")]
     if any(getattr(layer, "merged_adapters", None) for layer in layers):
         raise CheckpointError(
@@ -138,9 +140,12 @@ def _dequantize_targets(model: nn.Module, config: Any) -> None:
 
 
 def attached(model: nn.Module, folder: Path) -> Any:
-    """Returns the model as a PeftModel with the folder's adapters."""
-    stored = stored_in(folder)
-    saved_with_base = listed(folder)
+    """Returns the model as a PeftModel with the folder's adapters.
+
+    The folder must have at least one. They are loaded for inference.
+    """
+    stored = stored_in(folder)  # Whether each adapter is active, by its name.
+    saved_with_base = listed(folder)  # Those that we wrote, and not the user.
     peft = require("peft", None)
     active = [name for name, is_active in stored.items() if is_active]
     inactive = [name for name, is_active in stored.items() if not is_active]
@@ -150,6 +155,7 @@ def attached(model: nn.Module, folder: Path) -> Any:
         if name in saved_with_base:  # The stored base weights have any change that it made to them.
             config = _already_initialized(config)
         config.inference_mode = True
+        # Only for an adapter with `target_parameters`, which peft cannot add to quantized weights.
         _dequantize_targets(model, config)
         if peft_model is None:
             peft_model = peft.PeftModel.from_pretrained(
@@ -166,12 +172,15 @@ def attached(model: nn.Module, folder: Path) -> Any:
 
 def injected(model: Any, folder: Path) -> Any:
     """Returns the model itself with the folder's adapters, as a pipeline expects of its parts."""
-    stored = stored_in(folder)
+    stored = stored_in(folder)  # Whether each adapter is active, by its name.
     peft = require("peft", None)
+    # First the adapters' layers are added, in a way that leaves the base weights unchanged.
     for name in stored:
         config = _already_initialized(peft.PeftConfig.from_pretrained(folder_of(folder, name)))
         _dequantize_targets(model, config)
         model.add_adapter(config, name)
+
+    # Then their stored tensors are loaded into them.
     put(model, read(model, folder) or {})
     model.set_adapter([name for name, is_active in stored.items() if is_active])
     return model.eval()
@@ -208,6 +217,9 @@ def write(model: nn.Module, draft: Path, readers: Mapping[nn.Module, Mapping[str
     """Writes each adapter's config and tensors as peft does.
 
     `readers[module][key]` gives a tensor's full values, even if it is sharded or offloaded.
+
+    The files go into `draft`, the folder that is being built: those of the "default" adapter at its
+    top level, and any other's in a subfolder of its name.
     """
     peft_model = _peft_model(model)
     # For each tensor of the model, a function that returns its whole values.
@@ -216,7 +228,7 @@ def write(model: nn.Module, draft: Path, readers: Mapping[nn.Module, Mapping[str
         for module, reader in readers.items()
         for key, tensor in own_tensors(module).items()
     }
-    state = peft_model.state_dict(keep_vars=True)
+    state = peft_model.state_dict(keep_vars=True)  # The tensors themselves, so their ids match.
     # Only one rank runs this, so peft must not find sharded tensors, which it would try to gather.
     state |= {key: read_by_id[id(tensor)]() for key, tensor in state.items() if is_dtensor(tensor)}
     for name, config in peft_model.peft_config.items():
@@ -225,7 +237,9 @@ def write(model: nn.Module, draft: Path, readers: Mapping[nn.Module, Mapping[str
         tensors = _tensors_of(peft_model, name, state)
         copies = {}
         for key, tensor in tensors.items():
+            # A tensor that was gathered above, or that peft has made, has its values already.
             read = read_by_id.get(id(tensor), tensor.detach)
+            # safetensors refuses tensors that share memory, hence the clone.
             copies[key] = read().cpu().contiguous().clone()
         safetensors.torch.save_file(copies, folder / WEIGHTS, {"format": "pt"})
         # The weights get the usual permissions, as the config did, whichever safetensors chose.
@@ -237,9 +251,11 @@ def _shapes(tensors: dict[str, Value]) -> dict[str, tuple[int, ...]]:
 
 
 def read(model: nn.Module, folder: Path) -> dict[str, dict[str, Value]] | None:
-    """Returns each adapter's tensors, or None if they have no files, as in version 1.
+    """Returns the stored tensors of each of the model's adapters, or None if none has a file.
 
     Raises if a file's names or shapes are not those of the model's adapter.
+
+    Version 1 of our format wrote no such files, and kept the adapters among the model's tensors.
     """
     peft_model = _peft_model(model)
     files = {name: folder_of(folder, name) / WEIGHTS for name in peft_model.peft_config}

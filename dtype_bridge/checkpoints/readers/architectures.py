@@ -53,9 +53,13 @@ def model_class(config: Mapping[str, Any], trusted_folder: Path | None = None) -
     """Returns the library's class for a config. Only the code of a `trusted_folder` is ever run.
 
     Raises if the config names no class, or if the library lacks it.
+
+    It tries the model's own code in `trusted_folder`, then the library's class of that name, and
+    then the library's class for the same model type and task.
     """
     library = library_of(config)
     architectures = config.get("architectures")
+    # diffusers names the class under one key, and transformers under another.
     name = config.get("_class_name")
     if not name and isinstance(architectures, list) and architectures:
         name = architectures[0]
@@ -63,14 +67,14 @@ def model_class(config: Mapping[str, Any], trusted_folder: Path | None = None) -
         raise CheckpointError(
             "The config.json names no architecture. Build the model, and call load."
         )
-    module = require(library, library)
+    library_module = require(library, library)  # Imports it, or says how to install it.
     cls = None if trusted_folder is None else _own_class(config, name, trusted_folder)
-    cls = cls or getattr(module, name, None)
-    if cls is None and config.get("model_type") in getattr(module, "CONFIG_MAPPING", ()):
+    cls = cls or getattr(library_module, name, None)
+    if cls is None and config.get("model_type") in getattr(library_module, "CONFIG_MAPPING", ()):
         names = hf.class_names_for(config["model_type"])  # The class may have been renamed.
         task = name.rpartition("For")[2]  # Such as "CausalLM".
         same_task = [other for other in names if other.endswith(f"For{task}")]
-        cls = getattr(module, same_task[0]) if same_task else None
+        cls = getattr(library_module, same_task[0]) if same_task else None
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         way_out = "Build the model, and call load."
         if "auto_map" in config and trusted_folder is None:
@@ -150,6 +154,7 @@ def _built(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions)
             float32_modules += hf.float32_modules(model)
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point():
+            # The dots make it match whole parts of a name: "wo" matches "mlp.wo.weight".
             stays_float32 = any(f".{part}." in f".{name}." for part in float32_modules)
             parameter.data = parameter.data.to(torch.float32 if stays_float32 else dtype)
     return model.eval()
@@ -177,6 +182,7 @@ def blank_model(
     except ArgumentError:
         raise
     except Exception as error:  # A config that its classes do not expect fails in any way.
+        # It builds the model again without each field in turn, to find those at fault.
         suspects = []
         for field, value in config.items():
             rest = {key: other for key, other in config.items() if key != field}

@@ -47,10 +47,14 @@ def _quantized_stack(experts: Sequence[Sequence[QuantizedTensor]]) -> QuantizedT
 
     Each expert is [gate, up], or a single matrix. Scales are repeated for each row if a 2D block
     would span the gate and up, or if those two have different tensor-level scales.
+
+    E counts the experts, N an expert's outputs, and K its inputs. Each matrix is [outputs, K], and
+    all have the same shape and scheme.
     """
     first = experts[0][0]
     has_gate = len(experts[0]) > 1
     has_2d_blocks = len(first.scheme.block) == 2
+    # The first of a block's extents is its height in rows.
     gate_ends_inside_block = (
         has_gate and has_2d_blocks and first.shape[0] % block_extents_of(first)[0] != 0
     )
@@ -68,6 +72,9 @@ def stacked(name: str, experts: Sequence[Sequence[Value]], transposed: bool) -> 
 
     The result is [E, N, K], or [E, K, N] if `transposed`. Experts that cannot be joined quantized
     come as float32, with a warning. Raises if their shapes differ.
+
+    `experts` has, for each expert, [gate, up] or a single matrix, which are joined along N, the
+    outputs. `name` is the stack's, for messages.
     """
     matrices = [part for parts in experts for part in parts]
     if len({tuple(matrix.shape) for matrix in matrices}) > 1 or matrices[0].ndim != 2:
@@ -91,11 +98,15 @@ def part_of(whole: Value, expert: int, part: int, parts: int, transposed: bool) 
 
     Each expert's outputs are `parts` equal matrices, and `part` picks one. A `transposed` stack is
     [E, K, N].
+
+    `whole` is the stack of all E experts, with N outputs and K inputs. In a gate_up_proj, `parts`
+    is 2, the gate is part 0 and the up part 1.
     """
     if isinstance(whole, QuantizedTensor) and len(whole.scheme.block) == 2:
         out_axis = 2 if transposed else 1
         part_rows = whole.shape[out_axis] // parts
         if parts > 1 and part_rows % whole.scheme.block[0]:  # A block spans the gate and up.
+            # Each row gets a copy of its block's scale, so that the cut can fall anywhere.
             whole = with_row_scales(whole[expert : expert + 1])
             expert = 0  # It is the only one left in `whole`.
     all_parts = whole[expert].mT if transposed else whole[expert]

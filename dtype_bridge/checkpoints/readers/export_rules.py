@@ -45,6 +45,9 @@ class ExportPlan:
 
         `by_class` lets the largest group target Linears by class and not by name. `is_wrapped` says
         that peft or sentence-transformers will hold the model.
+
+        `names` translates between the model's names and those on disk, and is None if there is no
+        model. `config` is the model's config.json.
         """
         writable = Writable(tensors, names)  # It dequantizes those that the layout cannot hold.
         self.tensors: list[PendingTensor] = []
@@ -62,11 +65,14 @@ class ExportPlan:
         self._last_stack: tuple[ExportedTensor, Value] | None = None
         self._uses_gpt_oss_layout = writable.uses_gpt_oss_layout
 
+        # Each tensor goes into `self.tensors`. The layout is gpt-oss's own for its MXFP4 experts,
+        # and otherwise compressed-tensors, if anything is quantized.
         quantized = [tensor for tensor in writable.tensors if tensor.group]
         is_compressed = bool(quantized) and not self._uses_gpt_oss_layout
         for tensor in writable.tensors:
             for part in self._split_experts(tensor, is_compressed):
                 self._add(part)
+        # The layout's quantization_config lists which layers are quantized, or which are not.
         if self._uses_gpt_oss_layout:
             ignored_modules = {
                 tensor.module_name for tensor in writable.tensors if tensor.like.ndim > 1
@@ -107,13 +113,14 @@ class ExportPlan:
             return
         kind = None if tensor.layer is None else kind_of(tensor.layer)
         transposed = kind is not None and kind.in_axis == 1  # The stack is [E, K, N].
-        parts = len(layers)
+        # A part is one of an expert's matrices: in a gate_up_proj, the gate is 0 and the up 1.
+        part_count = len(layers)
         for part, layer in enumerate(layers):
             # Expert 0 gives the shape and scheme of all.
-            like = expert_stacks.part_of(tensor.like, 0, part, parts, transposed)
+            like = expert_stacks.part_of(tensor.like, 0, part, part_count, transposed)
             for expert in range(tensor.like.shape[0]):
                 make = functools.partial(
-                    self._expert_matrix, tensor, expert, part, parts, transposed
+                    self._expert_matrix, tensor, expert, part, part_count, transposed
                 )
                 yield ExportedTensor(
                     name=f"{layer.replace('*', str(expert))}.weight",
@@ -140,7 +147,11 @@ class ExportPlan:
         self._add_input_tensors(tensor)
 
     def _add_values(self, tensor: ExportedTensor) -> None:
-        """Adds the tensor itself, in the layout for its kind of layer."""
+        """Adds the tensor itself, in the layout for its kind of layer.
+
+        A quantized convolution or Conv1D (GPT-2's transposed Linear) is also recorded for
+        dtype_bridge.json, by which the reader knows it.
+        """
         name = tensor.name
         group = tensor.group
         split = None  # The function that turns a quantized weight into its stored tensors.
@@ -158,7 +169,11 @@ class ExportPlan:
         self.tensors.append(PendingTensor(name, tensor.like, tensor.make, split))
 
     def _record_layer(self, tensor: ExportedTensor) -> None:
-        """Records a matrix, or an unquantized stack, which the config must target or ignore."""
+        """Records a matrix, or an unquantized stack, which the config must target or ignore.
+
+        A matrix goes into `_matrices`, and a stack into `_unquantized_stacks`. Any other tensor is
+        passed over.
+        """
         name = tensor.name
         group = tensor.group
         is_matrix = tensor.like.ndim == 2 and name.rpartition(".")[2] == "weight"
@@ -166,11 +181,13 @@ class ExportPlan:
         if group is None and holds_experts:  # The config ignores it, by vLLM's name for it.
             for spelling in name, tensor.memory_name or name:
                 module = parent_of(spelling)
+                # For "model.layers.3.mlp", a regex for "layers.3.mlp.experts" under any prefix.
                 self._unquantized_stacks.add(vllm.pattern_for(vllm.experts_beside(module)))
         # Every matrix but an unquantized embedding is recorded, whatever its class: a router is no
         # Linear in transformers, but is one in vLLM.
         if is_matrix and (group or not isinstance(tensor.layer, nn.Embedding)):
             shape = tensor.like.shape
+            # GPT-2's Conv1D holds its weight as [inputs, outputs].
             out_features, in_features = reversed(shape) if tensor.is_conv1d else shape
             self._matrices[tensor.module_name] = Matrix(
                 group,
@@ -181,24 +198,33 @@ class ExportPlan:
             )
 
     def _add_input_tensors(self, tensor: ExportedTensor) -> None:
-        """Adds the static scale of a quantized layer's input, and the matrix that rotates it."""
+        """Adds the static scale of a quantized layer's input, and the matrix that rotates it.
+
+        A static scale is one that calibration has fixed. The layer may have either, both or
+        neither.
+        """
         group = tensor.group
         if group is None:
             return
-        stem = tensor.name.removesuffix("weight")
+        stem = tensor.name.removesuffix("weight")  # "fc.weight" gives "fc.", for "fc.input_scale".
         if group.activations and group.static and not self._uses_gpt_oss_layout:
             for suffix, scale in input_tensors(group.activations, tensor.input_scale).items():
                 self.tensors.append(PendingTensor(stem + suffix, scale, scale.clone))
         if group.rotate:
             for suffix, matrix in compressed_tensors.rotation_tensors(group.rotate).items():
                 self.tensors.append(
+                    # An open checkpoint does not list this matrix among its tensors.
                     PendingTensor(stem + suffix, matrix, matrix.clone, is_listed=False)
                 )
 
     def _adapt_to_readers(
         self, quantization_config: dict[str, Any], quantized: list[ExportedTensor], is_wrapped: bool
     ) -> None:
-        """Adjusts the config for transformers, and records what each loader cannot read."""
+        """Adjusts the config for transformers, and records what each loader cannot read.
+
+        It changes `quantization_config` in place, and adds to `notes` and `serving_notes`.
+        `is_wrapped` says that peft or sentence-transformers will hold the model.
+        """
         if is_diffusers(self._config):
             self.notes.append(
                 "diffusers' own loader cannot read compressed-tensors. Use "
@@ -212,7 +238,9 @@ class ExportPlan:
             for each in quantized
             if each.memory_name and each.layer is not None
         ]
+        # Whether transformers cannot join these quantized experts into stacks as it loads them.
         unstackable = names is not None and transformers_rules.cannot_stack(names, weights)
+        # Words for what it would load wrongly with no error, such as "rotated layers", or None.
         misread = transformers_rules.misread(matrices, names, bool(self.conv1d_names), unstackable)
         self.notes += transformers_rules.adapt(
             quantization_config, matrices, self._config, misread, is_wrapped
@@ -223,9 +251,9 @@ class ExportPlan:
         """Records a warning for each reason why vLLM would refuse or misread the folder."""
         tensor_names = {tensor.name for tensor in self.tensors}
         served = vllm.Served(self._matrices, self._config, tensor_names)
-        self.notes += vllm.caveats(served)
-        by_gpu = vllm.causes(served)
-        if vllm.is_served(self._config):
+        self.notes += vllm.caveats(served)  # What fails in only some families of models.
+        by_gpu = vllm.causes(served)  # By a GPU's name, why it would fail there, or None.
+        if vllm.is_served(self._config):  # It is a language model.
             self.serving_notes += vllm.notes_by_cause(by_gpu)
         elif all(by_gpu.values()):  # It is no language model, so only a failure on all GPUs counts.
             self.notes += vllm.notes_by_cause(by_gpu)

@@ -29,7 +29,7 @@ def scheme_of(checkpoint: Checkpoint) -> object:
 
     Returns None if the source has none. Raises if another publisher's scheme is not FP8.
     """
-    config = checkpoint._quantization
+    config = checkpoint._quantization  # Its parsed quantization_config.
     if config is None or not config.kv_cache:
         return None
     if config.method == "compressed-tensors":
@@ -58,12 +58,18 @@ def usual_name(name: str) -> str:
 def stored_names(
     checkpoint: Checkpoint, survey: Survey, names: DiskNames
 ) -> dict[str, dict[str, str]]:
-    """Returns, for each attention with an FP8 cache, what the checkpoint calls its two scales."""
+    """Returns, for each attention with an FP8 cache, what the checkpoint calls its two scales.
+
+    An entry is, for example, "attn": {"k_scale": "attn.k_proj.k_scale", "v_scale": ...}, with the
+    attention's name in the model as its key. An attention that lacks either scale is left out.
+    """
     config = checkpoint._quantization
     if config is None or not _is_fp8(config.kv_cache):
         return {}
+    # From "<attention>.k_scale" or "<attention>.v_scale" to the name that is really stored.
     stored = {usual_name(name): name for name in checkpoint if name.endswith(CACHE_SCALES)}
     by_attention = {}
+    # Every module of the model, with all its dotted names.
     for module, aliases in survey.aliases.items():
         if not has_cache(module):
             continue

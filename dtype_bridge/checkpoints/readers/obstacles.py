@@ -45,7 +45,11 @@ def expert_layers(tensor: ExportedTensor, names: DiskNames | None) -> list[str] 
 def _layer_kind_obstacle(
     tensor: ExportedTensor, group: ConfigGroup, names: DiskNames | None
 ) -> str:
-    """Returns why this kind of layer is not held quantized, or "" if it is."""
+    """Returns why this kind of layer is not held quantized, or "" if it is.
+
+    `group` is the tensor's own. `names` translates the model's names to those on disk, and is None
+    if there is no model. `tensor.layer` is None too where the module is not known.
+    """
     layer = tensor.layer
     if tensor.is_stack:
         is_split_into_linears = expert_layers(tensor, names) is not None
@@ -59,6 +63,7 @@ def _layer_kind_obstacle(
         is_transformers = names is not None and hf.is_transformers_model(names.model)
         return "transformers loads convolutions only unquantized" if is_transformers else ""
     if isinstance(layer, nn.Embedding):
+        # "pack-quantized" is integers packed into int32. A 1-D block lies within one row.
         is_packed_by_row_or_group = (
             group.format == "pack-quantized" and len(group.weights.block) == 1
         )
@@ -93,7 +98,11 @@ class Writable:
     """The tensors, with those that the layout cannot hold dequantized."""
 
     def __init__(self, tensors: Sequence[ExportedTensor], names: DiskNames | None) -> None:
-        """Raises if no tensor stays quantized, and the layout refused the scheme of any."""
+        """Raises if no tensor stays quantized, and the layout refused the scheme of any.
+
+        Otherwise it sets `obstacles`, and `tensors`, in which each tensor with an obstacle is
+        replaced by its unquantized form.
+        """
         self.uses_gpt_oss_layout = any(map(_is_gpt_oss_mxfp4, tensors))
         self._names = names
         self._scheme_errors: list[str] = []
@@ -112,6 +121,7 @@ class Writable:
         """Returns why each tensor that cannot be written quantized cannot, by its name."""
         by_tensor = {tensor.name: self._obstacle(tensor) for tensor in quantized}
         # Every loader wants all the experts of a layer quantized, or none.
+        # Each layer of experts that has an obstacle in any of its tensors, with that obstacle.
         by_experts = {
             _experts_key(each): by_tensor[each.name] for each in quantized if by_tensor[each.name]
         }
@@ -134,17 +144,19 @@ class Writable:
         if self.uses_gpt_oss_layout:  # Its stacks are [E, K, N], in blocks along K.
             fits = _is_gpt_oss_mxfp4(tensor) and tensor.like.shape[1] % _MXFP4_BLOCK == 0
             return "" if fits else "gpt-oss's layout holds only MXFP4 experts"
-        inputs = tensor.activations
+        inputs = tensor.activations  # The scheme of the layer's inputs, or None.
         # compressed-tensors needs the inputs' global scale stored, and our convolutions do not.
         if inputs and inputs.global_scale and not (tensor.input_scale or tensor.is_convolution):
             raise CheckpointError(
                 f"{name}: Calibrate first: compressed-tensors stores "
                 f"a global scale for {inputs} inputs."
             )
+        # `tensor.obstacle` is one that the caller knew of already, such as a tied weight.
         obstacle = tensor.obstacle or _layer_kind_obstacle(tensor, group, self._names)
         if obstacle or tensor.is_convolution:  # Our own layout for convolutions takes any scheme.
             return obstacle
         try:
+            # It raises if the config cannot describe a scheme, or a row is not whole groups.
             group.check(_in_features(tensor))
         except CheckpointError as error:
             self._scheme_errors.append(f"{name}: {error}")

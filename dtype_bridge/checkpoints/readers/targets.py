@@ -33,6 +33,9 @@ def _targets(matrices: Mapping[str, Matrix], names: DiskNames | None) -> tuple[_
     """Returns the dense layers' targets and the experts', named as on disk and in memory.
 
     A dense layer is listed by name, and experts by a "re:" pattern. Embeddings are left out.
+
+    `matrices` is by the layers' names on disk. Each result maps a group to its list of targets,
+    with the unquantized layers under None.
     """
     dense: _Targets = defaultdict(list)
     experts: _Targets = defaultdict(list)
@@ -63,6 +66,9 @@ def _unquantized_layers(
 
     Each comes under its name in the model and its name on disk. With no model, it yields a pattern
     for each usual name of a head that is not quantized.
+
+    `names` holds the model, and is None if there is none. `quantized` has the quantized layers'
+    names in the model.
     """
     if names is None:
         for head in _HEADS:
@@ -70,7 +76,7 @@ def _unquantized_layers(
                 yield f"re:.*{re.escape(head)}$"
         return
     for path, module in names.model.named_modules(remove_duplicate=False):
-        memory_name = names.bare(path)
+        memory_name = names.bare(path)  # Without what FSDP and peft add to it.
         if isinstance(module, classes) and memory_name not in quantized:
             yield memory_name
             yield names.on_disk(f"{memory_name}.weight").removesuffix(".weight")
@@ -94,8 +100,11 @@ def config_for(
     """Returns the quantization_config of these matrices.
 
     With `by_class`, the largest group targets every Linear that is not listed elsewhere.
+
+    `matrices` is by the layers' names on disk. `unquantized_stacks` has patterns for the stacked
+    experts, which the config ignores. `names` is None if there is no model.
     """
-    dense, experts = _targets(matrices, names)
+    dense, experts = _targets(matrices, names)  # Each maps a group to its targets.
     embeddings = sorted(layer for layer, matrix in matrices.items() if matrix.is_embedding)
     quantized = {matrix.memory_name for matrix in matrices.values() if matrix.group}
     # The layers under None are the unquantized ones.
@@ -113,6 +122,7 @@ def config_for(
         dense[matrices[embeddings[0]].group].append("Embedding")
     groups = [(group, layers) for group, layers in (*dense.items(), *experts.items()) if group]
     config = compressed_tensors.quantization_config(groups, sorted(ignored - quantized))
+    # The layers whose inputs get a Hadamard transform are listed in a config of their own.
     if rotated_by_size := _rotated_by_size(matrices):
         config["transform_config"] = compressed_tensors.transform_config(rotated_by_size)
     return config

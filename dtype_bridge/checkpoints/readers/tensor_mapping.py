@@ -72,10 +72,14 @@ def _fetch_in_shape(stored_name: str, shape: tuple[int, ...], fetch: Fetch) -> V
 
 
 def _stacked_source(target: ModelTensor, stored_names: dict[tuple[int, int], str]) -> TensorSource:
-    """Returns the source of a stack of experts. `stored_names` is by expert and part."""
+    """Returns the source of a stack of experts. `stored_names` is by expert and part.
+
+    For example, it maps (3, 1) to "experts.3.up_proj.weight". Raises unless it has exactly the
+    stack's experts and parts.
+    """
     kind = kind_of(target.module)
     is_transposed = kind is not None and kind.in_axis == 1  # The stack is [E, K, N].
-    experts = range(target.current.shape[0])
+    experts = range(target.current.shape[0])  # `current` is what the model holds there now.
     parts = range(2 if target.attribute == "gate_up_proj" else 1)
     expected = [(expert, part) for expert in experts for part in parts]
     if mismatched := set(expected).symmetric_difference(stored_names):
@@ -109,6 +113,7 @@ class _SourceMatcher:
     def __init__(
         self, targets: list[ModelTensor], names: DiskNames, checkpoint: Checkpoint
     ) -> None:
+        """Indexes the model's tensors by name, with and without what FSDP and peft add to it."""
         self.names = names
         self.checkpoint = checkpoint
         # Each target goes by its full name, and if that is free, by its name without wrappers.
@@ -143,10 +148,15 @@ class _SourceMatcher:
         return None
 
     def _add_expert(self, stored_name: str, name: str) -> bool:
-        """Records one expert's matrix. Returns False if it belongs to no stack of the model."""
+        """Records one expert's matrix. Returns False if it belongs to no stack of the model.
+
+        `name` is `stored_name` after the user's `rename`. The record goes into `expert_names`.
+        """
         match = _EXPERT_WEIGHT.fullmatch(self.names.renamed(name))
         if match is None:
             return False
+        # The stacks that it may be in: an "up_proj" is part 1 of "gate_up_proj", or part 0 of
+        # "up_proj".
         for stack_name, part in expert_stacks.PARTS.get(match["matrix"], ()):
             target = self.target_named(f"{match['stem']}.{stack_name}")
             if target is None or len(target.current.shape) != 3:
@@ -164,12 +174,15 @@ class _SourceMatcher:
         user's `rename`. `is_memory_name` says that transformers' renamings do not apply to it.
         """
         destination = self.names.in_memory(name)  # Where transformers' own loader would put it.
+        # The model's tensor under the name as it stands. `renamed_target`, below, is the one under
+        # the name that transformers gives it. Either may be None.
         unrenamed_target = self.target_named(name)
         may_be_expert = not is_memory_name and unrenamed_target is None
         if may_be_expert and self._add_expert(stored_name, name):
             return
         renamed_target = None if is_memory_name else self.target_named(destination.name)
         converter = destination.converter  # None if transformers changes only the name.
+        # transformers would stack experts into it, but it is stored as the whole stack.
         is_already_stacked = unrenamed_target is not None and hf.stacks_experts(converter)
         as_stored = functools.partial(fetch_as_is, stored_name)
         if renamed_target is None or is_already_stacked:
@@ -198,6 +211,9 @@ class _SourceMatcher:
 
         `key` is an entry of `rearrangements`: the model's name for what the inputs become. The
         operations take only unquantized tensors, so others are dequantized, with a warning.
+
+        `stored_names` are the inputs, in order. `fetch` reads one, with values or on the meta
+        device.
         """
         destinations = self.rearrangements[key]
         inputs = []
@@ -206,6 +222,7 @@ class _SourceMatcher:
             if isinstance(value, QuantizedTensor) and not value.data.is_meta:
                 message = f"transformers rearranges {stored_name}, so it is dequantized."
                 warnings.warn(message, stacklevel=2)
+            # Which of the converter's input patterns the name matched.
             pattern = destinations[stored_name].pattern
             inputs.append((stored_name, pattern, dequantized(value)))
         converter = destinations[stored_names[0]].converter
@@ -217,7 +234,11 @@ class _SourceMatcher:
         return self._rearrange(key, stored_names, fetch)[output_name]
 
     def finish(self) -> dict[str, TensorSource]:
-        """Adds the sources that are made of several tensors, and returns all."""
+        """Adds the sources that are made of several tensors, and returns all.
+
+        Those are the stacks of experts and the outputs of converters. The result is by the targets'
+        names.
+        """
         for name, expert_names in self.expert_names.items():
             self.sources[name] = _stacked_source(self.targets[in_unicode_nfc(name)], expert_names)
         for key, destinations in self.rearrangements.items():

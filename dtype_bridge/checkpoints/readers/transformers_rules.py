@@ -35,7 +35,7 @@ def _misread_experts(groups: Collection[ConfigGroup]) -> str | None:
         return "experts in several schemes"
     for group in groups:
         scheme = group.weights
-        if group.format == "int-quantized":
+        if group.format == "int-quantized":  # 8-bit integer weights, with quantized inputs.
             return f"{scheme} experts with quantized inputs"
         # It reads 8-bit experts with one scale in all, (), or one for each row, (-1,). It reads
         # those of fewer bits in any blocks.
@@ -60,7 +60,11 @@ def cannot_stack(names: DiskNames, weights: Iterable[tuple[str, nn.Module]]) -> 
 def misread(
     matrices: Mapping[str, Matrix], names: DiskNames | None, has_conv1d: bool, unstackable: bool
 ) -> str | None:
-    """Returns what transformers' own loader would get wrong with no error, if anything."""
+    """Returns what transformers' own loader would get wrong with no error, if anything.
+
+    The result is a few words for a message. `has_conv1d` says that a Conv1D, GPT-2's transposed
+    Linear, is quantized. `unstackable` is what `cannot_stack` returned.
+    """
     groups = {layer: matrix.group for layer, matrix in matrices.items() if matrix.group}
     if any(group.rotate for group in groups.values()):
         return "rotated layers"
@@ -68,6 +72,7 @@ def misread(
         return "quantized Conv1D layers"
     if unstackable:
         return "this family's experts once they are quantized"
+    # There is no model to go by, or transformers stacks no experts as it loads it.
     if names is None or not names.has_stacks:
         return None
     return _misread_experts({group for layer, group in groups.items() if is_expert(layer)})
@@ -89,6 +94,7 @@ def _initializer_needs_packed_weights(matrices: Mapping[str, Matrix], config: Bl
     modules = dict(model.named_modules())
     for matrix in packed:
         if module := modules.get(matrix.memory_name):
+            # This is how the layer looks once transformers has loaded it packed.
             parameters_of(module).pop("weight", None)
             hf.mark_as_loaded(module)
     try:
@@ -112,10 +118,15 @@ def _dense_groups(matrices: Mapping[str, Matrix]) -> set[ConfigGroup]:
 
 
 def _need_to_dequantize(matrices: Mapping[str, Matrix], config: Block, is_wrapped: bool) -> _Need:
-    """Returns whether the model fails if transformers leaves it compressed until it is called."""
+    """Returns whether the model fails if transformers leaves it compressed until it is called.
+
+    `config` is the model's config.json. `is_wrapped` says that peft or sentence-transformers will
+    hold the model.
+    """
     # compressed-tensors dequantizes in a hook of the whole model. That never runs if `generate`
     # starts with an encoder, or if sentence-transformers calls `forward` itself.
     architecture = "".join(map(str, config.get("architectures") or ()))
+    # As in BertForMaskedLM or GPT2LMHeadModel. sentence-transformers takes those with no head.
     has_head = "For" in architecture or "Head" in architecture
     has_encoder = config.get("is_encoder_decoder") or "ConditionalGeneration" in architecture
     if is_wrapped or has_encoder or (architecture and not has_head):
@@ -127,6 +138,7 @@ def _need_to_dequantize(matrices: Mapping[str, Matrix], config: Block, is_wrappe
     has_8_bit_scales = any(format_of(group.weights.scale).bits == 8 for group in dense)
     if has_8_bit_scales and stated_dtype(config) in ("float32", "float16"):
         return _Need.FOR_SOME_USES
+    # Only a decoder-only language model is sure to be run through its own call.
     return _Need.FOR_SOME_USES if architecture and not is_causal(config) else _Need.NO
 
 
@@ -146,14 +158,14 @@ def adapt(
     no experts share one scheme. With several, the config makes transformers raise, or there is only
     a warning if some uses still work.
     """
-    dense = _dense_groups(matrices)
+    dense_groups = _dense_groups(matrices)  # Those of the layers that are no experts.
     dequantizing = _Need.NO if misread_part else _need_to_dequantize(matrices, config, is_wrapped)
-    has_one_scheme = len(dense) == 1
+    has_one_scheme = len(dense_groups) == 1
     if dequantizing is not _Need.NO and has_one_scheme:
         quantization_config["dequantize"] = True
-    elif dequantizing is _Need.ALWAYS and dense:
+    elif dequantizing is _Need.ALWAYS and dense_groups:
         misread_part = "this model in several schemes"
-    elif dequantizing is _Need.FOR_SOME_USES and dense:
+    elif dequantizing is _Need.FOR_SOME_USES and dense_groups:
         yield (
             "As it has several schemes, transformers runs this model only through its own call, "
             "and perhaps only in bfloat16. With DTypeBridgeConfig() it has no such limit."

@@ -93,6 +93,7 @@ def scale_failures(global_scales: Mapping[str, float]) -> Iterator[str]:
 def _fusing_failures(served: Served) -> Iterator[str]:
     """Yields each set of layers or experts that vLLM fuses, and whose schemes do not allow it."""
     matrices = served.matrices
+    # Sibling layers such as q_proj, k_proj and v_proj, whose rows vLLM joins into one matrix.
     for parts in fused_sets(matrices).values():
         fuses = f"fuses {' and '.join(parts)}"
         first_group, *other_groups = [matrices[name].group for name in parts]
@@ -103,6 +104,8 @@ def _fusing_failures(served: Served) -> Iterator[str]:
             # Only the last part may end inside a block, as no other follows it.
             if any(matrices[name].out_features % height for name in parts[:-1]):
                 yield f"{fuses}, so it needs whole blocks of {height} rows."
+
+    # It also fuses all the experts below one stem, such as "layers.0.mlp.experts".
     groups_of_experts = defaultdict(set)
     for layer, matrix in matrices.items():
         if match := ONE_EXPERT.fullmatch(layer):
@@ -133,23 +136,30 @@ class _Split(NamedTuple):
 
 
 def _split_of(layer: str, matrix: Matrix, group: ConfigGroup, ranks: int) -> _Split | None:
-    """Returns how a layer is split among `ranks` GPUs, or None if any split will do."""
+    """Returns how a layer is split among `ranks` GPUs, or None if any split will do.
+
+    A split matters only if it cuts an axis along which several values share a scale, as each GPU
+    needs whole blocks. `layer` is the dotted name, whose last part tells which axis is cut.
+    """
     block = group.weights.block
-    leaf = layer.rpartition(".")[2]
+    short_name = layer.rpartition(".")[2]
     if ONE_EXPERT.fullmatch(layer) and is_w4a8_fp8(group):
         # The kernel for int4 experts with FP8 inputs needs a multiple of 256, even on one GPU.
-        input_ranks = ranks if leaf in _CUT_BY_INPUTS else 1
+        input_ranks = ranks if short_name in _CUT_BY_INPUTS else 1
         return _Split(matrix.in_features, input_ranks, _W4A8_EXPERTS_STEP)
     has_blocks_along_inputs = bool(block) and block[-1] > 0  # -1 is a whole row.
-    if ranks > 1 and leaf in _CUT_BY_INPUTS and has_blocks_along_inputs:
+    if ranks > 1 and short_name in _CUT_BY_INPUTS and has_blocks_along_inputs:
         return _Split(matrix.in_features, ranks, step=block[-1])
-    if ranks > 1 and leaf in _CUT_BY_OUTPUTS and len(block) == 2:
+    if ranks > 1 and short_name in _CUT_BY_OUTPUTS and len(block) == 2:
         return _Split(matrix.out_features, ranks, step=block[0])
     return None
 
 
 def _cutting_failures(served: Served, tensor_parallel: int) -> Iterator[str]:
-    """Yields where a rank's part of a layer would not be whole heads, groups or blocks."""
+    """Yields where a rank's part of a layer would not be whole heads, groups or blocks.
+
+    `tensor_parallel` is the number of ranks, each a GPU, among which every layer is cut.
+    """
     # If the config gives no number of heads, the default passes the test below.
     heads = served.setting("num_attention_heads") or tensor_parallel
     kv_heads = served.setting("num_key_value_heads") or heads
@@ -159,6 +169,7 @@ def _cutting_failures(served: Served, tensor_parallel: int) -> Iterator[str]:
         yield f"cannot share {heads} heads, and {kv_heads} for keys, among {tensor_parallel} GPUs."
     for layer, group in served.groups.items():
         is_key_or_value = layer.rpartition(".")[2] in _KEYS_AND_VALUES
+        # No rank gets less than one head of keys or values, so those are cut into fewer pieces.
         ranks = min(tensor_parallel, kv_heads) if is_key_or_value else tensor_parallel
         split = _split_of(layer, served.matrices[layer], group, ranks)
         if split is not None and split.size % (split.ranks * split.step):
@@ -189,6 +200,7 @@ def causes(
     is_float16 = stated_dtype(served.config) == "float16"
     by_gpu = {}
     for gpu in *map(find_gpu, USUAL_GPUS), *gpus:
+        # Whether vLLM has a kernel depends on the GPU. `failure_of` gives None where it has one.
         uses = [
             Use(group, is_expert, hidden_size, is_float16, gpu.capability)
             for group, is_expert in distinct_groups

@@ -52,14 +52,14 @@ def _dense_remedy(group: ConfigGroup) -> str | None:
     """Returns what to change so that vLLM loads the group, or None if it does already."""
     weights = group.weights
     inputs = group.activations
-    element = format_of(weights.element)
+    element = format_of(weights.element)  # The format of one code, such as int4 or FP8 E4M3.
     same_element = inputs is not None and inputs.element == weights.element
     by_tensor_or_row = weights.block in ((), (-1,))
-    if weights.name in ("mxfp4", "mxfp8"):
+    if weights.name in ("mxfp4", "mxfp8"):  # They load with any inputs. `_mx_inputs` has more.
         return None
     if weights.name == "nvfp4":
         return None if inputs in (None, weights) else "Use nvfp4 inputs, or unquantized ones."
-    if element.kind == "float" and len(weights.block) == 2:
+    if element.kind == "float" and len(weights.block) == 2:  # In tiles, as fp8_block is.
         loads = inputs is None or (same_element and not group.static)
         return None if loads else "Use fp8_group inputs, or unquantized ones."
     if element.kind == "float":
@@ -72,8 +72,10 @@ def _dense_integer_remedy(group: ConfigGroup) -> str | None:
     """Returns what to change so that vLLM loads integer weights, or None if it does already."""
     weights = group.weights
     inputs = group.activations
-    if inputs is None:
+    if inputs is None:  # Unquantized inputs go with any weights but those with only one scale.
         return None if weights.block else "Use int8_row or int4_group."
+    # Quantized inputs have to be 8-bit integers, and the weights symmetric. 4-bit weights need a
+    # scale for each row or group.
     if format_of(weights.element).bits == 4:
         weights_fit = len(weights.block) == 1 and inputs.name == "int8_row"
     else:
@@ -93,7 +95,7 @@ def _experts_remedy(group: ConfigGroup) -> str | None:
     weights = group.weights
     inputs = group.activations
     element = format_of(weights.element)
-    is_plain_fp8 = element.is_fp8 and format_of(weights.scale).bits == 32
+    is_plain_fp8 = element.is_fp8 and format_of(weights.scale).bits == 32  # Not MXFP8.
     # The weights and the inputs must both have one scale for the whole tensor, or neither.
     inputs_match = inputs is not None and (inputs.block == ()) == (weights.block == ())
     if is_plain_fp8 and not inputs_match:
@@ -102,6 +104,7 @@ def _experts_remedy(group: ConfigGroup) -> str | None:
         return "Use int4_group with unquantized inputs, or fp8_row with fp8_row inputs."
     if element.kind == "int" and not weights.block:
         return _INTEGER_EXPERTS_REMEDY
+    # Beyond those, the rules of dense layers hold.
     return _dense_remedy(group)
 
 
@@ -127,6 +130,8 @@ def _integer_experts(use: Use) -> str | None:
     """Returns the failure if no kernel takes these integer experts with unquantized inputs.
 
     Only Marlin takes a scale for each row, and on Hopper vLLM prefers Humming where it can.
+
+    None is also returned for any other layer. 8-bit experts with a zero point have no kernel.
     """
     weights = use.group.weights
     element = format_of(weights.element)
@@ -151,6 +156,9 @@ def _mx_inputs(use: Use) -> str | None:
     """Returns the failure if the kernel for MX weights is missing, or quantizes inputs further.
 
     vLLM passes over an MX group's input scheme, and takes whichever kernel is the fastest.
+
+    The rules are for MXFP8 weights with unquantized inputs, and for dense MXFP4 weights. Any other
+    use gives None.
     """
     name = use.group.weights.name
     inputs = use.group.activations
@@ -182,6 +190,7 @@ def _float16(use: Use) -> str | None:
     inputs = use.group.activations
     is_datacenter_blackwell = use.capability in _BLACKWELL and use.capability not in _RTX_BLACKWELL
     is_before_hopper = use.capability < _HOPPER.start
+    # Each branch lists where vLLM chooses such a kernel. Inputs of None are unquantized.
     if name == "nvfp4":
         lacks_kernel = is_datacenter_blackwell and inputs is None and not use.is_expert
     elif name == "mxfp4" and use.is_expert:
@@ -189,6 +198,8 @@ def _float16(use: Use) -> str | None:
     elif name == "mxfp8" and use.is_expert:
         lacks_kernel = is_before_hopper or use.capability in _RTX_BLACKWELL
     else:
+        # Dense MX weights get Marlin before Hopper, but for MXFP4 with FP8 inputs. Any other scheme
+        # has a float16 kernel.
         gets_humming = name == "mxfp4" and inputs is not None and format_of(inputs.element).is_fp8
         lacks_kernel = name in ("mxfp4", "mxfp8") and is_before_hopper and not gets_humming
     if use.is_float16 and lacks_kernel:
