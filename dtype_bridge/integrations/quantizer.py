@@ -112,12 +112,13 @@ def _checkpoint_of(files: Sequence[str]) -> Checkpoint | None:
     if not paths or any(path.suffix != ".safetensors" for path in paths):
         return None
     if len(paths) == 1:
-        candidates = paths
+        entry_files = paths
     else:  # A folder may have several indexes, one for each variant, such as fp16.
-        candidates = sorted(paths[0].parent.glob("*.safetensors.index*.json"))
-    for candidate in candidates:
-        if shard_files(candidate) == paths:
-            return Checkpoint(candidate)
+        entry_files = sorted(paths[0].parent.glob("*.safetensors.index*.json"))
+    # `shard_files` gives the files that an index lists, or a single file itself.
+    for entry_file in entry_files:
+        if shard_files(entry_file) == paths:
+            return Checkpoint(entry_file)
     return None
 
 
@@ -159,17 +160,21 @@ class Loading:
     """One model's loading, in the steps that a library's quantizer is called for."""
 
     def __init__(self, config: ConfigFields, is_quantized: bool) -> None:
+        """`is_quantized` says that the model's files come with a quantization config."""
         self._config = config
         self._is_quantized = is_quantized
         self._converted_early: set[str] = set()  # Names of layers.
+        # The tensors that we have filled, by module and attribute. `after_library` hands them to
+        # accelerate's hooks, if the model is offloaded.
         self._filled: dict[nn.Module, dict[str, Tensor]] = {}
-        self._hiding = contextlib.ExitStack()
+        self._hiding = contextlib.ExitStack()  # Closing it removes the hook that hides them.
 
     def _convert_early(self, model: nn.Module, source: FolderSource) -> set[str]:
         """Quantizes the layers that need not wait, from the files straight into the model.
 
         Returns the names of the files' other tensors, which are left for the library to load.
         """
+        # The names of the weights on both sides of every tie.
         tied = {*_tied_names(model), *_tied_names(model).values()}
         with warnings.catch_warnings(action="ignore"):  # The final plan gives the warnings.
             plan = self._config.plan_for(source.survey)
@@ -178,7 +183,8 @@ class Loading:
             name: entry for name, entry in plan.layers.items() if name in self._converted_early
         }
         drive(_InModelsDtype(source), Plan(layers=chosen), ModelSink(source.survey))
-        # One weight may be made of several of the files' tensors, as a stack of experts is.
+        # `source.sources` says which of the files' tensors make each weight. There may be several,
+        # as for a stack of experts.
         consumed_names = {
             name
             for entry in chosen.values()
@@ -191,25 +197,30 @@ class Loading:
 
         The library then does not report them as missing, load them or initialize them.
         `real_before` names the tensors that were not on the meta device before we filled any.
+
+        It also removes each converted layer's weights from the model's table of tied weights, for
+        good.
         """
-        hidden = []
+        hidden_names = []
         for name, tensor in model.state_dict().items():
             was_filled_by_us = not tensor.is_meta and name not in real_before
             if was_filled_by_us:
                 module_name, _, attribute = name.rpartition(".")
                 module = model.get_submodule(module_name)
                 vars(getattr(module, attribute))[hf.INITIALIZED_FLAG] = True
+                # accelerate will not see it either, so `after_library` hands it over from here.
                 self._filled.setdefault(module, {})[attribute] = tensor
-                hidden.append(name)
-        # The library would overwrite a converted weight to tie it, so its tie is dropped.
-        ties = _tied_names(model)
-        for name in list(ties):
+                hidden_names.append(name)
+        # The library would overwrite a converted weight to tie it. This dict is the model's own and
+        # not a copy, so deleting an entry drops the tie.
+        models_own_ties = _tied_names(model)
+        for name in list(models_own_ties):
             is_converted = bool(stored_weights(model.get_submodule(parent_of(name))))
             if is_converted:
-                del ties[name]
+                del models_own_ties[name]
 
         def hide(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-            for name in hidden:
+            for name in hidden_names:
                 state.pop(prefix + name, None)
 
         self._hiding.enter_context(model.register_state_dict_post_hook(hide))
@@ -233,9 +244,11 @@ class Loading:
             )
         if checkpoint is None:  # We cannot read these files, so all is converted after loading.
             return []
+        # Whatever leaves the meta device from here on has been filled by us.
         real_before = {name for name, tensor in model.state_dict().items() if not tensor.is_meta}
         with torch.device("cpu"), checkpoint:
             source = source_for(model, checkpoint)
+            # Both branches fill the layers, and return the names of the tensors that they leave.
             if has_quantized_tensors:
                 left_to_library = load_quantized(source)
             else:
@@ -247,13 +260,16 @@ class Loading:
     def after_library(self, model: nn.Module, device_map: Mapping[str, Any] | None) -> None:
         """Places the filled tensors and converts the remaining layers.
 
-        It leaves a model that is just like one from `models.convert`.
+        `device_map` is the library's, from a module's name to its device or "disk". This leaves a
+        model that is just like one from `models.convert`.
         """
+        # The filled tensors show in the state dict again, and the marks of a quantizer go.
         self._hiding.close()
         hf.forget_quantizer(model)
         devices = set((device_map or {}).values())
         is_dispatched = "disk" in devices or len(devices) > 1
         if is_dispatched:
+            # accelerate's hooks load offloaded tensors from a store that lacks the hidden ones.
             accelerate.hand_to_hooks(model, self._filled)
         elif devices:
             model.to(devices.pop())

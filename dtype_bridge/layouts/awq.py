@@ -48,11 +48,13 @@ def _layer_after(divisor: str, shards: RawTensors, layers: dict[str, Weight]) ->
     """Returns the name of the weight whose inputs the tensor called `divisor` divides.
 
     For "mlp.act.scales", that is the weight directly under "mlp" that has as many inputs as there
-    are scales, such as "mlp.down_proj.weight". Raises unless there is just one.
+    are scales, such as "mlp.down_proj.weight". `layers` has the weights by name. Raises unless
+    just one fits.
     """
     mlp_name = parent_of(parent_of(divisor))
     fitting = []
     for name, weight in layers.items():
+        # A weight's first tensor is its `qweight` [K, N / 8], and the divisor is [K].
         qweight_header = shards.headers[str(weight.tensors[0])]
         has_as_many_inputs = qweight_header.shape[:1] == shards.headers[divisor].shape
         if parent_of(parent_of(name)) == mlp_name and has_as_many_inputs:
@@ -73,12 +75,14 @@ def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weigh
     layout = WeightLayout(SUFFIXES, (torch.int32,), _read)
     layers = {weight.name: weight for weight in weights_in(shards.headers, layout)}
     for name, header in shards.headers.items():
+        # An activation's scales are a vector, whereas a weight's are [groups, N].
         is_divisor = name.endswith(".scales") and len(header.shape) == 1
         if is_divisor:
             weight = layers[_layer_after(name, shards, layers)]
             if weight.read is _read_divided:
                 raise CheckpointError(f"{name} is a second set of scales for {weight.name}.")
             reason = "AWQ's scales for its inputs are folded into it"
+            # The divisor becomes one more argument of the function that reads the weight.
             layers[weight.name] = Weight(
                 weight.name, [*weight.tensors, name], _read_divided, reason
             )

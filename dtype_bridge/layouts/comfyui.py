@@ -46,6 +46,7 @@ def _read_swizzled(
     if scheme.name == "nvfp4":  # A byte holds two columns, the even one in its high nibble.
         columns *= 2
         data = (as_bytes(data) >> 4) | (as_bytes(data) << 4)  # We hold the even one in the low.
+    # Swizzled scales are padded tiles of 128 rows by 4 blocks. They become [rows, blocks].
     scale_shape = len(data), ceil_div(columns, scheme.block[0])
     unswizzled = unswizzle_scales(as_bytes(scale).reshape(-1), scale_shape).contiguous()
     return QuantizedTensor(data, unswizzled, scheme, global_scale=global_scale)
@@ -93,8 +94,9 @@ def _header_entry(weight: str, layers: Mapping[str, object]) -> object:
 def _descriptions(shards: RawTensors) -> Iterator[tuple[str, object]]:
     """Yields the stem of each layer's tensors, and the JSON that describes the layer.
 
-    That is its comfy_quant tensor, or else its entry in the header, or None if the header lists
-    only other layers.
+    The stem of "fc.weight" is "fc.". The JSON is in the tensor "fc.comfy_quant", or else in the
+    header's metadata. It is None for a weight of bytes if the metadata lists only other layers.
+    Raises for JSON that is malformed.
     """
     metadata = _parsed(shards.metadata.get("_quantization_metadata", "{}"))
     layers = metadata.get("layers", {}) if isinstance(metadata, dict) else None
@@ -104,9 +106,12 @@ def _descriptions(shards: RawTensors) -> Iterator[tuple[str, object]]:
         if not name.endswith("weight"):
             continue
         stem = name.removesuffix("weight")
-        if (marker := shards.headers.get(f"{stem}comfy_quant")) is not None:
+        if (json_tensor_header := shards.headers.get(f"{stem}comfy_quant")) is not None:
             with errors_about(name):
-                if marker.nbytes > _MAX_JSON_BYTES or marker.dtype != torch.uint8:
+                if (
+                    json_tensor_header.nbytes > _MAX_JSON_BYTES
+                    or json_tensor_header.dtype != torch.uint8
+                ):
                     raise CheckpointError("Its comfy_quant is not a short run of bytes.")
                 text = bytes(shards.read(f"{stem}comfy_quant").reshape(-1).tolist())
                 yield stem, _parsed(text)

@@ -2,7 +2,8 @@
 
 A weight [N, K] has N outputs and K inputs, and a word is an int32 that holds several of its codes.
 `Block` is a JSON object of the config. `setting(block, type, key)` gives one of its values or None,
-and the function `word(block, key)` gives a string in lower case, or "".
+and the function `word(block, key)` gives a string in lower case, or "". A layer is
+matched by its names, as it may have several, and by the names of its classes.
 """
 
 import enum
@@ -81,15 +82,18 @@ def _to_words(data: Tensor, bits: int, signed: bool) -> Tensor:
 def _element_bits(shape: tuple[int, ...], words: Tensor, declared: Scheme | None) -> int:
     """Returns the bits of each integer: the config's if they fit, or else the only ones that do.
 
-    `shape` is that of the weight. Raises if the words fit no width, or leave it open.
+    `shape` is that of the weight, and `declared` is the config's scheme, if any. Raises if the
+    words fit no width, or leave it open.
     """
     fitting = []
+    # The keys of `_SIGN_BITS` are the widths that can be read: 2, 4 and 8.
     for bits in _SIGN_BITS:
         if len(shape) > 1 and words.shape == (*shape[:-1], ceil_div(shape[-1] * bits, 32)):
             fitting.append(bits)
     declared_bits = None if declared is None else format_of(declared.element).bits
     if declared_bits is not None and declared_bits in fitting:
         return declared_bits
+    # A config that says 3 bits, for example, is refused even if the words fit another width.
     if len(fitting) == 1 and (declared_bits is None or declared_bits in _SIGN_BITS):
         return fitting[0]
     raise CheckpointError(
@@ -108,7 +112,8 @@ def _read_words(
     shape = tuple(map(int, sizes.reshape(-1).long()))
     bits = _element_bits(shape, words, declared)
     if zero_point is not None and zero_point.dtype == torch.int32 and zero_point.dim() > 1:
-        rows = shape[-2]  # They are [N x bits / 32, groups], and become [N, groups].
+        # They are packed along N, as words [N x bits / 32, groups], and become codes [N, groups].
+        rows = shape[-2]
         packed = _from_words(zero_point.mT, bits, rows)
         zero_point = unpack(packed, bits)[..., :rows].mT
     elif zero_point is not None:  # They are not packed. A code is the low bits of each.
@@ -316,6 +321,7 @@ def quantization_config(
         if group.activations is not None:
             # "local" says that the global scale is static, and the scales of blocks are not.
             dynamic = "local" if group.activations.global_scale else not group.static
+            # "token" is the config's word for one scale for each row of the input.
             inputs = _quantization_args(group.activations, "token") | {"dynamic": dynamic}
         described[f"group_{number}"] = {
             "targets": targets,
@@ -353,6 +359,8 @@ def _scheme_of(arguments: Block, group_format: str) -> Scheme:
     group_size = setting(arguments, int, "group_size")
     is_asymmetric = arguments.get("symmetric") is False
     strategy = word(arguments, "strategy") or ("group" if group_size else "tensor")
+    # A Scheme's block is () for the whole tensor, and -1 for a whole row. None here means that the
+    # config lacks the size that its strategy needs.
     block_by_strategy: dict[str, Any] = {
         "tensor": (),
         "channel": -1,
@@ -413,17 +421,18 @@ def _matcher(entries: list[str]) -> Callable[[Sequence[str], Sequence[str]], _Cl
 def _rotated_layers_of(title: str, group: Block) -> tuple[list[str], list[str]]:
     """Returns the targets and the ignore list of one group of a transform_config.
 
-    Raises unless the group is a plain Hadamard transform of some layers' inputs, with its inverse
-    applied to the weights of the same layers.
+    `title` names the group in the error. Raises unless the group is a plain Hadamard transform of
+    some layers' inputs, with its inverse applied to the weights of the same layers, and with
+    `head_dim` as its size.
     """
     uses = setting(group, list | tuple, "apply") or []
     # Each use has a location and whether it is the inverse, and lists of targets and ignores.
     locations = sorted((word(use, "location"), bool(use.get("inverse"))) for use in uses)
     selections = {(tuple(names_in(use, "targets")), tuple(names_in(use, "ignore"))) for use in uses}
-    is_sylvester = word(group, "type") == "hadamard" and not group.get("randomize")
+    is_plain_hadamard = word(group, "type") == "hadamard" and not group.get("randomize")
     is_of_inputs = locations == [("input", False), ("weight_input", True)]
     has_same_layers = len(selections) == 1
-    if not (is_sylvester and is_of_inputs and has_same_layers and group.get("head_dim")):
+    if not (is_plain_hadamard and is_of_inputs and has_same_layers and group.get("head_dim")):
         raise ArgumentError(
             f"transform_config's {title!r} is not supported. Only a block Hadamard transform "
             "of layers' inputs and weights is."
@@ -465,6 +474,7 @@ def _layer_config_of(group: Block, group_format: str) -> LayerConfig:
     if not inputs:
         return LayerConfig(scheme)
     activations = _scheme_of(inputs, group_format)
+    # "dynamic" is True, False or "local". The last keeps a global scale static, so it counts.
     static = can_be_static(activations) and inputs.get("dynamic") is not True
     return LayerConfig(scheme, activations, static)
 
@@ -484,25 +494,26 @@ def read_config(block: Block) -> HfQuantization:
     named_modules = []  # The entries that name a module, and are neither a class nor a regex.
     for title, group in (setting(block, Mapping, "config_groups") or {}).items():
         with naming(title):
-            choice = _layer_config_of(group, word(group, "format") or word(block, "format"))
+            layer_config = _layer_config_of(group, word(group, "format") or word(block, "format"))
             entries = names_in(group, "targets")
             named_modules += [
                 entry for entry in entries if "." in entry and not entry.startswith("re:")
             ]
-            groups.append((_matcher(entries), choice))
+            groups.append((_matcher(entries), layer_config))
     ignores = _matcher(names_in(block, "ignore"))
 
     def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
         hadamard_size = hadamard_size_of(names, classes)
         if ignores(names, classes):
+            # IGNORED and NO_TARGET have no scheme, and differ only in the reason that they give.
             return IGNORED._replace(rotate=hadamard_size)
         best_closeness = _Closeness.NONE
-        best_choice = NO_TARGET
-        for matcher, choice in groups:
+        best_config = NO_TARGET
+        for matcher, layer_config in groups:
             closeness = matcher(names, classes)
             if closeness > best_closeness:
                 best_closeness = closeness
-                best_choice = choice
-        return best_choice._replace(rotate=hadamard_size)
+                best_config = layer_config
+        return best_config._replace(rotate=hadamard_size)
 
     return HfQuantization("compressed-tensors", choose, targets=named_modules)

@@ -102,7 +102,9 @@ def any_of(regexes: list[str], key: str) -> re.Pattern[str]:
 def _transformers_skips(block: Block) -> Callable[[Sequence[str]], bool]:
     """Returns the test of whether transformers skips a layer that has these names.
 
-    An entry of its list is a regex from the start to a dot, or else a plain suffix.
+    An entry of its list is a regex from the start to a dot, or else a plain suffix. So
+    "model.layers.1" and "q_proj" both skip "model.layers.1.attn.q_proj". With no list, only lm_head
+    is skipped.
     """
     keys = "modules_to_not_convert", "ignored_layers"
     has_list = setting(block, object, *keys) is not None
@@ -142,9 +144,10 @@ def _block_in(holder: Block) -> dict[str, Any] | None:
     """Returns the quantization block under one of a config's usual keys, or None."""
     for key in _BLOCKS:
         value = holder.get(key)
+        # A string, as in "quantization": "fp8", is only a name and no block.
         if not value or isinstance(value, str):
             continue
-        if hasattr(value, "to_dict"):
+        if hasattr(value, "to_dict"):  # It is one of transformers' config objects.
             value = value.to_dict()
         return dict(setting(value, Mapping, "quantization") or value)  # ModelOpt nests it.
     return None

@@ -84,12 +84,18 @@ def _read(
 
 
 def weights(shards: RawTensors, notes: Mapping[str, Any]) -> Iterator[Weight]:
-    """Yields each convolution that the notes describe, if its codes and scales are there."""
+    """Yields each convolution that the notes describe, if its codes and scales are there.
+
+    The notes are the content of `dtype_bridge.json`. A `Weight` has the names of its stored
+    tensors, with None for an absent one, and the function that reads it from them.
+    """
     section = notes.get(SECTION)
     if not isinstance(section, dict):
         return
     for name, described in section.items():
-        stored = [name + end if name + end in shards.headers else None for end in _SUFFIXES]
-        codes_name, scale_name, _global_scale_name, _zero_point_name = stored
+        stored_names = [
+            name + suffix if name + suffix in shards.headers else None for suffix in _SUFFIXES
+        ]
+        codes_name, scale_name, _global_scale_name, _zero_point_name = stored_names
         if codes_name is not None and scale_name is not None:
-            yield Weight(name, stored, functools.partial(_read, described))
+            yield Weight(name, stored_names, functools.partial(_read, described))

@@ -42,12 +42,15 @@ def norm_run(problem: Problem, quantizes: bool, launch: Callable[[NormBuffers], 
     [norm, x + residual] if there is a residual.
     """
     output = problem.outputs[0]
+    # The kernel does the quantizing. This only allocates the result's tensors, and has its spec.
     quantizer = quantizer_of(problem) if quantizes else None
+    # Values that are quantized afterwards stay in float32, so that they are rounded only once.
     values_dtype = output.dtype if output.scheme is None else torch.float32
 
     # This is a hot path, so NormBuffers gets its fields by position. After the four inputs, they
     # are: given_scale, total, out, scales and own_scale.
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
+        # `out` is ignored, since the results always get new memory.
         x, weight, bias, residual, out_scale = typing.cast(NormOperands, operands)
         total = None if residual is None else x.new_empty(output.shape)
         inputs = x.contiguous(), _contiguous(residual), _contiguous(weight), _contiguous(bias)

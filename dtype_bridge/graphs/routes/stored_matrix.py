@@ -1,4 +1,8 @@
-"""A weight as the weight-only kernels read it: where it is, with no repacked copy."""
+"""A weight as the weight-only kernels read it: where it is, with no repacked copy.
+
+A weight is [experts, rows, depth], or [rows, depth]. The depth is the axis of the sums. Swizzled
+scales lie in tiles of 128 rows by 4 blocks, as tensor cores read them.
+"""
 
 import math
 from typing import NamedTuple
@@ -42,6 +46,7 @@ def _lies_along_depth(w: QuantizedTensor) -> bool:
     if not all(tensor is None or tensor.is_contiguous() for tensor in tensors_of(w)):
         return False
     is_packed = format_of(w.scheme.element).bits < 8
+    # This is 2 for 4-bit codes that share bytes along the depth, and 1 if none share them there.
     codes_per_pack_along_depth = shapes.pack_size_along(w, w.ndim - 1)
     is_packed_along_another_axis = is_packed and codes_per_pack_along_depth == 1
     if is_packed_along_another_axis:
@@ -63,10 +68,12 @@ def stored_matrix(w: Operand) -> StoredMatrix | None:
     if not isinstance(w, QuantizedTensor) or not _lies_along_depth(w):
         return None
     *expert_sizes, rows, depth = w.shape  # A single matrix has no expert axis.
+    # How many experts, rows and values along the depth share one scale.
     *block_experts, block_rows, block_depth = _block_shape(w)
     one_scale = not w.scheme.block and not w.batch_dims
     blocks_span_experts = math.prod(block_experts) > 1 and not one_scale
-    # `batch_dims` counts the leading axes whose entries were each quantized alone.
+    # `batch_dims` counts the leading axes whose entries were each quantized alone. The kernels take
+    # that for experts, but not for rows.
     rows_are_a_batch = w.batch_dims > len(expert_sizes)
     if blocks_span_experts or rows_are_a_batch:
         return None

@@ -5,6 +5,9 @@ the operands that are multiplied, the input first. Its `products` are the x @ w^
 a gated layer, or none in a convolution, an attention or a norm. A candidate is one way to run it,
 and its `Fusion` says whether one kernel does it all (WHOLE) or torch finishes the sums (PRODUCTS).
 A recipe is torch's name for how an operand is scaled, such as "RowWise".
+
+A `Multiply` is a function that returns x @ w^T + bias in a given dtype, for x [..., K] and
+w [N, K]. With `offsets`, w is [experts, N, K], and they give the row of x at which each one ends.
 """
 
 from collections.abc import Iterator
@@ -87,7 +90,7 @@ def _row_major(tensor: Tensor) -> Tensor:
 
 
 def _dense_product(dtype: torch.dtype) -> Multiply:
-    """Returns a product in `dtype`, to which quantized operands are upcast first."""
+    """Returns a function that converts or dequantizes both operands to `dtype`, and multiplies."""
 
     def multiply(
         x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, out_dtype: torch.dtype
@@ -95,12 +98,14 @@ def _dense_product(dtype: torch.dtype) -> Multiply:
         x = values_of(x, dtype)
         w = values_of(w, dtype)
         if offsets is not None:
+            # The offsets are made valid. Rows past the last end have no expert, and get zeros.
             ends = expert_ends(offsets, len(x))
             y = functional.grouped_mm(_row_major(x), _row_major(w).mT, offs=ends)
             return _with_bias_and_shape(zero_unrouted_rows(y, ends), x, bias, out_dtype)
         is_all_one_dtype = out_dtype == dtype and (bias is None or bias.dtype == dtype)
         if is_all_one_dtype:
             return functional.linear(x, w, bias)
+        # Otherwise the bias is added to the sums, which are then rounded to `out_dtype`.
         if dtype in _HALVES:
             # The third argument keeps the sums in float32, so that they are rounded only once.
             sums = torch.mm(as_matrix(x), w.mT, torch.float32)
@@ -153,6 +158,7 @@ def _scaled_mm_product(
     def multiply(
         x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
+        # A plain FP8 tensor gets a scale of 1, and the leading axes of x fold into its rows.
         left = as_matrix(_with_scale(x))
         right = _with_scale(w)
         if restated_for is not None:
@@ -161,6 +167,7 @@ def _scaled_mm_product(
         if rows % row_multiple:
             left = resized_to_rows(left, ceil_div(rows, row_multiple) * row_multiple)
 
+        # What is `later` is applied by torch after the kernel.
         later_scales = []
         later_bias = bias
         fused_bias = None
@@ -197,7 +204,10 @@ def _quantized_experts(
 def _integers(
     x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """Multiplies int8 codes into int32 sums, and then applies any scales."""
+    """Multiplies int8 codes into int32 sums, and then applies any scales and the bias.
+
+    Each operand has no scale, one, or one for each row. `offsets` is always None here.
+    """
     matrix = as_matrix(x)
     rows = matrix.shape[0]
     # Too few rows are padded, and their sums are cut off again below.
@@ -208,6 +218,7 @@ def _integers(
     if isinstance(matrix, QuantizedTensor):
         y = y * matrix.scale
     if isinstance(w, QuantizedTensor):
+        # The weight's rows are the result's columns.
         y = y * w.scale.reshape(-1)
     return _with_bias_and_shape(y, x, bias, dtype)
 
@@ -255,10 +266,12 @@ def _native_experts(x: Operand, w: Operand, gpu: Gpu, dtype: torch.dtype) -> _Na
     if all(_is_scaled_by_row(operand, "float8_e4m3fn") for operand in (x, w)):
         takes_them = gpu.has(Ability.TORCH_FP8_EXPERTS) and _takes_experts(w, gpu, multiple=16)
         return _NativeMultiply(_quantized_experts, is_one_kernel) if takes_them else None
+    # What is left has to be MXFP8, MXFP4 or NVFP4, and the same on both sides.
     recipe = block_recipe(x)
     if recipe is None or recipe != block_recipe(w) or element_of(x) != element_of(w):
         return None
     if gpu.has(Ability.TORCH_BLOCK_SCALED_EXPERTS) and _takes_experts(w, gpu, multiple=128):
+        # Further kernels move the scales of x, so that each expert's start a new tile.
         return _NativeMultiply(_quantized_experts, is_one_kernel=False)
     return None
 
@@ -305,6 +318,7 @@ def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMul
     # If x is scaled in 2-D tiles, each row gets a copy of its scales.
     left = shapes.with_row_scales(as_matrix(_with_scale(x)))
     right = _with_scale(w)
+    # One recipe for each operand, or None if torch has no such pair.
     recipes = scaled_mm.recipes(left, right)
     restated_for = None
     if recipes is None:  # torch may yet take the same values in other schemes.
@@ -316,10 +330,13 @@ def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMul
     if not _scaled_mm_takes(left_recipe, w, gpu):
         return None
 
+    # First choice: the kernel does it all.
     bits = element_of(x).bits
     writable_dtypes = scaled_mm.output_dtypes(left_recipe, bits, gpu.capability)
     takes_bias = bias is None or _scaled_mm_adds(bias, left_recipe, bits, dtype)
     has_global_scale = left.global_scale is not None or right.global_scale is not None
+    # An older torch keeps the product of the global scales in one buffer for all streams, so there
+    # they are applied after the kernel.
     takes_scales = not has_global_scale or compat.scaled_mm_keeps_global_scales_apart()
     if dtype in writable_dtypes and takes_bias and takes_scales:
         multiply = _scaled_mm_product(
@@ -328,6 +345,7 @@ def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMul
         copies_an_operand = restated_for is not None or _copies_left_operand(left, left_recipe)
         return _NativeMultiply(multiply, is_one_kernel=not copies_an_operand)
 
+    # Otherwise it writes bare sums, in a dtype that loses nothing that `dtype` would keep.
     if torch.float32 in writable_dtypes:
         sums_dtype = torch.float32
     elif dtype == torch.bfloat16:
@@ -428,13 +446,16 @@ def _has_dense_kernel(
 def _candidates_on(gpu: Gpu, problem: Problem) -> Iterator[Candidate]:
     """Yields torch's native product, its product of upcast operands, and the reference."""
     factors = problem.factors
+    # What quantized operands would be upcast to: the first high-precision dtype, or bfloat16.
     operand_dtype = compute_dtype(factors)
     fusion = _torch_fusion(problem)
     # If torch's other operators finish the result, they start from float32 sums.
     product_dtype = problem.outputs[0].dtype if fusion == Fusion.WHOLE else torch.float32
-    # On unquantized operands, the reference calls the same operator, so no check is needed.
+    # On unquantized operands the reference calls the same operator. So those candidates are proven:
+    # they skip the check against it on first use.
     is_unquantized = all(map(is_high_precision, factors))
 
+    # `reason` is the sentence that tells a user how the candidate multiplies.
     reason = f"{why_native(name_of(factors[0]))} {_UNCOMPILED}"
     # A gated layer uses one `multiply` for both weights, so they need the same scheme and axis.
     weight_kinds = {(name_of(p.w), getattr(p.w, "axis", None)) for p in problem.products}
@@ -447,6 +468,7 @@ def _candidates_on(gpu: Gpu, problem: Problem) -> Iterator[Candidate]:
             "native", Upcast.NONE, native_fusion, reason, arithmetic, is_proven=is_unquantized
         )
 
+    # The other two candidates dequantize any quantized operand in memory first.
     upcast = Upcast.NONE
     if not is_unquantized:
         upcast = Upcast.IN_MEMORY

@@ -35,12 +35,13 @@ def block_recipe(x: Operand) -> str | None:
         return None
     element = format_of(x.scheme.element)
     scale = format_of(x.scheme.scale)
-    block = shapes.block_extents_of(x)[-1]
+    block = shapes.block_extents_of(x)[-1]  # How many values of a row share a scale.
     recipe = _BLOCK_RECIPES.get((element.name, scale.name, block))
     if x.global_scale is None:
         return recipe
-    # Only NVFP4 takes a global scale, and torch wants one for each expert. A weight's always fit.
-    # The input's fits if it is a single number, but not if `batch_dims` gives each row its own.
+    # Only NVFP4 takes a global scale, and torch wants one for each expert. That suits a weight
+    # [experts, N, K]. It suits the input if it has one in all, but not if `batch_dims` gives each
+    # row its own.
     is_nvfp4 = recipe == "BlockWise1x16"
     is_stack_of_experts = x.ndim == 3
     is_one_for_each_expert = is_stack_of_experts or not x.batch_dims
@@ -71,7 +72,10 @@ def _global_scales(x: QuantizedTensor, experts: int) -> Tensor:
 
 
 def _block_scale_arguments(x: QuantizedTensor, w: QuantizedTensor, ends: Tensor) -> dict[str, Any]:
-    """Returns the keywords of `scaled_grouped_mm` for operands that are scaled in blocks."""
+    """Returns the keywords of `scaled_grouped_mm` for operands that are scaled in blocks.
+
+    x is [rows, K], w is [experts, N, K], and `ends` has the row of x at which each expert ends.
+    """
     experts = len(ends)
     recipe_name = str(block_recipe(x))
     # With `tile_batch_dims=1`, each expert's scales are swizzled into tiles of their own.

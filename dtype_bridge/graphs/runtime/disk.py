@@ -103,6 +103,7 @@ def write(key: object, header: dict[str, Any], blob: bytes = b"") -> None:
         path.parent.mkdir(0o700, exist_ok=True)
         if not _is_private(path.parent.stat()):
             return
+        # The draft is a temporary file with the suffix `_DRAFT`. It is removed if the write fails.
         descriptor, draft = tempfile.mkstemp(_DRAFT, dir=path.parent)
         try:
             with open(descriptor, "wb") as file:
@@ -132,7 +133,7 @@ def sizes() -> list[int]:
 def trim(max_bytes: int) -> None:
     """Removes the entries used longest ago, until the rest take at most `max_bytes`.
 
-    It also removes the drafts of processes that were killed.
+    It also removes drafts, or half-written entries, from over an hour ago. Their writers died.
     """
     an_hour_ago = time.time() - 3600
     expired = [draft.path for draft in _files(_DRAFT) if draft.last_used < an_hour_ago]

@@ -67,6 +67,7 @@ def _results(call: Call) -> list[Operand]:
         # `eager.run` gives None if an operand needs a gradient, is on meta, or is of a subclass.
         if (results := eager.run(operator, options, operands, route, strict)) is not None:
             return results
+    # Eager calls check their own types. This one is traced, or `eager.run` has declined it.
     operator.check_types(operands)
     return torch_operators.recorded(call)  # Runs it so that autograd and tracers see it.
 
@@ -83,6 +84,7 @@ def _results_in(out: Operand, call: Call) -> list[Operand]:
         raise ArgumentError(
             "No gradient flows through out=. Leave it out, or call under torch.no_grad()."
         )
+    # This is `out` if a kernel may write to it. If it is None, the result is copied into `out`.
     direct_out = None if is_tracing() else directly_writable(out, operands)
     results = None  # It stays None if the call cannot run eagerly into `out`.
     if direct_out is not None:

@@ -24,6 +24,8 @@ def first_run(
     """Checks and runs a call that is not cached. Returns a function to cache, and the results.
 
     On the CPU, that function checks values such as offsets and lengths again at every call.
+    `policy` has the caller's `route` and `strict`. A kernel may write its result to `out`, or
+    ignore it.
     """
     operator.check_types(operands)
     checked_outputs(operator, options, operands)  # Raises if devices or shapes do not fit.
@@ -35,6 +37,7 @@ def first_run(
     if checks_values:
         operator.check_values(options, operands)
     problem = Problem.of(operator, options, operands)
+    # The target is the device, with torch's settings for determinism and for this operator's TF32.
     target = gpus.target_for_device(device, operator.tf32_switch)
     # This finds the best kernel and runs it. `prepared` runs it again on operands like these.
     prepared, results = Search(problem, target, policy, operands).first_run(out)
@@ -83,6 +86,9 @@ def run(
     It is None if an operand needs a gradient, is on meta, or is neither an ordinary strided tensor
     nor a QuantizedTensor of such. A first call is checked, and what runs it is cached.
 
+    `route` names the one back end to use, and `strict` refuses to upcast on a GPU. A kernel may
+    write its result to `out`, or ignore it.
+
     Every eager call runs this, so it looks at each operand and builds the key in one pass.
     """
     key: list[Hashable] = [operator, options, route, strict]
@@ -116,6 +122,7 @@ def run(
     is_cuda = device_type == "cuda"
     if is_cuda:
         key += gpus.current_settings(operator.tf32_switch)  # Whether TF32 and determinism are on.
+    # There is one table for CUDA and one for other devices, from a key to the function to run.
     calls = CACHE.calls[is_cuda]
     whole_key = tuple(key)
     if (prepared := calls.get(whole_key)) is not None:

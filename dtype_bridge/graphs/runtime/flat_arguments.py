@@ -47,7 +47,11 @@ class FlatOperands(NamedTuple):
 
 
 def flatten_operands(operands: Operands) -> FlatOperands:
-    """Returns the operands' tensors, and the numbers from which they can be put together again."""
+    """Returns the operands' tensors, and the numbers from which they can be put together again.
+
+    A quantized operand's tensors are its leaves and then any proxy. Its facts are QUANTIZED, its
+    spec as integers, and 1 if it has a proxy or else 0.
+    """
     tensors: list[Tensor] = []
     facts: list[int] = []
     sizes = [0]  # A placeholder, since autograd would mistake an empty list for a list of tensors.
@@ -76,19 +80,20 @@ def unflatten_operands(
     """
     operands: list[Operand | None] = []
     gradient_places: list[int | None] = []
-    facts = iter(flat.facts)
-    sizes = iter(flat.sizes[1:])  # The first is a placeholder.
+    unread_facts = iter(flat.facts)
+    unread_sizes = iter(flat.sizes[1:])  # The first is a placeholder.
     next_tensor = 0  # The place of the first tensor that no operand has taken.
-    for kind in facts:  # A quantized operand takes further facts from the same iterator.
+    for kind in unread_facts:  # A quantized operand takes further facts from the same iterator.
         operand: Operand | None = None
         takes_gradient = kind == PLAIN
         if kind == PLAIN:
             operand = flat.tensors[next_tensor]
         elif kind == QUANTIZED:
-            spec = spec_from_numbers(facts, sizes)
+            spec = spec_from_numbers(unread_facts, unread_sizes)
+            # This takes only as many tensors as the spec has leaves.
             operand = from_leaves(spec, iter(flat.tensors[next_tensor:]))
             next_tensor += len(leaves_of(operand))
-            takes_gradient = bool(next(facts))  # A proxy then follows its leaves.
+            takes_gradient = bool(next(unread_facts))  # A proxy then follows its leaves.
             if takes_gradient and with_proxies:
                 operand = operand._with(_links=Links(flat.tensors[next_tensor]))
         operands.append(operand)

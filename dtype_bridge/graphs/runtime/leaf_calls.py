@@ -85,15 +85,18 @@ def first_call(call: Call, leaves: list[Tensor]) -> tuple[LeafRun, list[Tensor]]
     results as leaves.
     """
     operator, options, operands, route, strict, _ = call
+    # Autocast would lower the precision of torch's accumulators.
     with torch.autocast(operands[0].device.type, enabled=False):
         # This finds the kernel. `run` repeats the call on operands, and None is for `out`.
         run, results = eager.first_run(operator, options, operands, Policy(route, strict), None)
-    by_assembling = _as_leaf_run(run, operands, leaves)
+    by_rebuilding_operands = _as_leaf_run(run, operands, leaves)
     if not isinstance(run, RunWithShortcut):
-        return by_assembling, all_leaves(results)
+        return by_rebuilding_operands, all_leaves(results)
     shortcut = run.on_leaves  # This kernel takes leaves, so no operands need to be rebuilt.
 
     def by_shortcut(leaves: list[Tensor]) -> list[Tensor]:
-        return shortcut(leaves) or by_assembling(leaves)  # The shortcut declines with None.
+        return shortcut(leaves) or by_rebuilding_operands(
+            leaves
+        )  # The shortcut declines with None.
 
     return by_shortcut, all_leaves(results)

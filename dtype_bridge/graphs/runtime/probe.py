@@ -121,7 +121,9 @@ def _options_for_parts(problem: Problem) -> object:
         return options
     output = problem.outputs[0]
     dtype: object = output.dtype
-    if output.scheme is not None and options.out_scheme is None:  # FP8 under `out_scale`.
+    # A scheme that the options do not ask for comes from an FP8 `out_dtype` with `out_scale`. The
+    # reference needs that FP8 type, whereas `output.dtype` is the dequantized one.
+    if output.scheme is not None and options.out_scheme is None:
         dtype = output.scheme.element
     return options._replace(out_dtype=format_of(dtype).name)
 
@@ -140,8 +142,9 @@ def _compare_parts(problem: Problem, operands: Operands, y: Operand) -> list[Sam
     comparisons = []
     for part in operator.parts(_options_for_parts(problem), operands):
         expected = operator.compute(part.options, part.operands, arithmetic)[0]
-        runs_by_axis = dict(enumerate(part.region))
-        actual = cut(y, runs_by_axis)  # y[part.region], dequantized if y is quantized.
+        # The region is a slice for each axis of y.
+        slice_by_axis = dict(enumerate(part.region))
+        actual = cut(y, slice_by_axis)  # y[part.region], dequantized if y is quantized.
         comparisons.append(Sampled(flat(actual), flat(expected)))
     return comparisons
 
@@ -220,7 +223,7 @@ def fault_on_own_operands(
     """Returns what is wrong with a kernel on the caller's operands, or None if it passes.
 
     It is for when seeded operands do not fit in memory. It raises torch.OutOfMemoryError if the
-    reference has a NaN or is all zeros, since that proves nothing.
+    reference has a NaN or is all zeros, since that proves nothing, and lack of memory is the cause.
     """
     allowed = tolerance(problem, tf32)
     with torch.no_grad(), torch.autocast(operands[0].device.type, enabled=False):

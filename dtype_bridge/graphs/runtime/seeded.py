@@ -53,10 +53,11 @@ def _zero_padding(data: Tensor, sample: QuantizedTensor) -> None:
     if not codes_in_last_pack:
         return
     is_kept = torch.arange(pack_size(bits), device="cpu") < codes_in_last_pack
-    mask = pack(is_kept.to(torch.uint8) * 0xFF, bits).to(data.device)  # All bits of the kept codes.
+    # Kept codes become all ones and the rest zeros. One 4-bit code of two gives the byte 0x0F.
+    mask = pack(is_kept.to(torch.uint8) * 0xFF, bits).to(data.device)
     bytes_in_last_pack = packed_bytes(codes_in_last_pack, bits)
     last_packs = as_bytes(data).movedim(packed_axis, -1)[..., -bytes_in_last_pack:]
-    # torch refuses to write to an expanded axis, so each is taken as one index.
+    # torch refuses to write to an expanded axis, whose stride is 0, so each is cut to one index.
     strides = last_packs.stride()
     unexpanded_shape = [
         size if step else 1 for size, step in zip(last_packs.shape, strides, strict=True)
@@ -73,8 +74,8 @@ def _random_quantized(
 ) -> QuantizedTensor:
     """Returns a quantized tensor like the sample, whose values are of about this magnitude.
 
-    Both noises are standard normal. `noise` makes the codes, and `scale_noise` the scales and zero
-    points.
+    Both noises are standard normal vectors. `noise` makes the codes, and `scale_noise` the scales
+    and zero points. Each gives a pattern, which is repeated to fill its tensor.
     """
     element = element_of(sample)
     # Codes are spread around the middle of their range: 0 for a float, and 127.5 for uint8.
@@ -93,10 +94,12 @@ def _random_quantized(
         global_scale = _filled_like(sample.global_scale, scale_pattern, device)
         scale_pattern = variation
     if sample.zero_point is not None:
+        # Zero points lie within a few codes of the middle, so the values center on zero.
         zero_point = _filled_like(
             sample.zero_point, encode(scale_noise + middle_code, element.name), device
         )
     scale_format = format_of(sample.scheme.scale)
+    # No scale may round to zero. Those of 8 bits are encoded, and others are float32.
     scale_pattern = _in_storage_type(
         scale_pattern.clamp(min=scale_format.smallest_normal), scale_format, torch.float32
     )
@@ -143,6 +146,7 @@ def seeded_operands(problem: Problem, device: torch.device, seed: int = 0) -> Op
             magnitude = weight_magnitude if name in operator.weight_names else 1
             return _random(sample, magnitude, device, generator)
         assert isinstance(sample, Tensor)
+        # A tensor with the sample's strides and alignment, into which the values are copied.
         zeros = _filled_like(sample, required_values.new_zeros(1, dtype=sample.dtype), device)
         return zeros.copy_(required_values)
 

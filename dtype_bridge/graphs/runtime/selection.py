@@ -218,7 +218,7 @@ class Search:
                     raise
                 self.dropped[choice.name] = cause_of(error)
         self._warn_of_dropped(choice)
-        if self.target.gpu is not None and choice.candidate.upcast:
+        if self.target.gpu is not None and choice.candidate.upcast:  # Upcast.NONE is 0.
             reason = choice.candidate.reason
             warning_key = self.problem.family, reason  # One warning for all sizes of a layer.
             warn_once(warning_key, reason, EmulationWarning)
@@ -231,18 +231,21 @@ class Search:
         """
         if (known := self._known_choice()) is not None:
             return known
+        # The lock makes threads that want the same kernel wait for one compile.
         with _choosing, _on_device(self.target):
             # Another thread may have chosen while this one waited for the lock.
             if (known := self._known_choice()) is not None:
                 return known
             candidates = ranked_candidates(self.problem, self.target, self.policy.route)
             allowed = candidates
+            # `strict` refuses to upcast, but only on a GPU.
             if self.policy.strict and self.target.gpu is not None:
                 allowed = _native_only(candidates)
             # Both iterators are lazy: a kernel is compiled only if all before it have failed.
             for choice in itertools.chain(self._tuned_choice(allowed), self.built(allowed)):
                 if self.passes_check(choice):
                     return self._choice_cache.keep(self._choice_key, choice)
+        # No kernel passed. The error says why, with one example for each cause of failure.
         strict_refused_some = len(allowed) < len(candidates)
         if strict_refused_some:
             emulated = candidates[-1].candidate  # Emulated candidates rank last.
@@ -362,7 +365,9 @@ class Search:
     def tune(self, each: int, repeats: int) -> None:
         """Times up to `each` kernels of every candidate, on every route, and keeps the fastest.
 
-        It is kept in memory for this process, and its name on disk for later ones.
+        A route that the policy names is the only one tried, and a kernel that fails its check is
+        left out. `repeats` is the number of calls in one timing. The fastest kernel is kept in
+        memory for this process, and its name on disk for later ones.
         """
         assert self.target.device is not None
         # A call that is native stays so: upcasting would change its rounding.
@@ -372,6 +377,7 @@ class Search:
             candidates = _native_only(candidates)
         seconds_by_name = {}
         choices_by_name = {}
+        # `_choosing` is the lock under which kernels are compiled and chosen.
         with _choosing, _on_device(self.target), torch.no_grad():
             for choice in filter(self.passes_check, self.built(candidates, each)):
                 call = functools.partial(choice.kernel.prepare(self.problem), self.operands, None)
@@ -392,7 +398,10 @@ class Search:
 
 
 def seconds(run: Callable[[], object], device: torch.device, repeats: int) -> float:
-    """Returns the time of one call: the median of three laps, after one to warm up."""
+    """Returns the seconds of one call: the median of three laps, after one to warm up.
+
+    A lap is `repeats` calls, and ends when the device has finished them.
+    """
 
     def lap() -> float:
         start = time.perf_counter()
@@ -439,7 +448,9 @@ def choice_and_fallbacks(problem: Problem, target: Target, route: str | None) ->
     choices: list[KernelChoice] = []
     for entry in ranked_candidates(problem, target, route):
         if choices:
+            # Only a compiled kernel has a key.
             last_is_compiled = choices[-1].kernel.key is not None
+            # The order is NONE, IN_REGISTERS, IN_MEMORY.
             upcasts_more = entry.candidate.upcast > choices[0].candidate.upcast
             if last_is_compiled or upcasts_more:
                 break

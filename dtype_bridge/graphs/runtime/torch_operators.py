@@ -156,6 +156,8 @@ def _backward(operator: AnyOperator, ctx: Any, grads: list[Tensor]) -> tuple[obj
     """Returns a list of a gradient or None for each tensor, then None for each other argument.
 
     Raises ArgumentError if the output was FP8 with no scale.
+
+    `ctx` has what `_save_for_backward` saved, and `grads` has a gradient for each output.
     """
     tensors = ctx.saved_tensors
     grad = grads[0]  # Of the first output.
@@ -174,9 +176,11 @@ def _backward(operator: AnyOperator, ctx: Any, grads: list[Tensor]) -> tuple[obj
     options = unflatten_options(operator, ctx.option_values)
 
     device_type = "cpu" if grad.is_meta else grad.device.type  # Autocast does not know meta.
+    # `_run_for_gradient` lets the operator run products of its backward pass on our kernels.
     with torch.autocast(device_type, enabled=False):
         operand_grads = operator.gradients(options, operands, grad, wanted, _run_for_gradient)
-    # A norm also returned x + residual. The gradient of that total goes to both of its summands.
+    # If this is a norm with a residual, it also returned x + residual. The gradient of that total
+    # goes to both, and `summands` has their indexes among the operands.
     if _returns_total(operator, ctx.facts):
         grad_of_total = grads[-1]
         for summand in operator.summands:
@@ -260,9 +264,10 @@ def recorded(call: Call) -> list[Operand]:
     option_values = [flatten_option(value) for value in options]
     tensors, facts, sizes = flatten_operands(operands)
     proxy = None
+    # This holds under torch.compile, but not torch.export, if no tensor wants a gradient.
     if needs_no_autograd(tensors):
-        # One cheaper operator serves all calls that need no gradient. It takes what is constant as
-        # JSON, so `specialized` first turns the tracer's symbolic numbers into plain ones.
+        # One cheaper operator serves all such calls. It takes what is constant as JSON, so
+        # `specialized` first turns the tracer's symbolic numbers into plain ones.
         constants = tuple([specialized(value) for value in option_values])
         text = inference_operator.as_text(
             operator.name, specialized(facts), route, bool(strict), constants

@@ -55,8 +55,9 @@ def _is_seen(mask: Tensor) -> Tensor:
 def _token_mask(mask: Any, layer: KVCacheLayer, columns: Tensor) -> Tensor:
     """Returns [batch, new], true for a token and false for padding.
 
-    `columns` are the new positions among all that the cache has seen. Raises for a mask that is no
-    tensor, or that differs by head.
+    `mask` is the model's attention mask, or None if nothing is padded. `columns` [new] are the new
+    positions among all that the cache has seen. Raises for a mask that is no tensor, or that
+    differs by head.
     """
     shape = len(layer.lengths), len(columns)
     if mask is None:
@@ -66,7 +67,7 @@ def _token_mask(mask: Any, layer: KVCacheLayer, columns: Tensor) -> Tensor:
             "KVCache reads padding from a tensor that all heads share. It takes neither flex "
             "attention nor a mask for each head."
         )
-    if mask.dim() == 2:  # Flash attention's.
+    if mask.dim() == 2:  # Flash attention's mask is [batch, all], with 0 for padding.
         return mask.index_select(1, columns).bool()
     # This mask is [batch, 1, new, all]. A token sees itself and padding does not, so each row
     # i is read at its own position, columns[i].
@@ -78,12 +79,15 @@ def _check_mask(mask: Tensor, layer: KVCacheLayer, columns: Tensor, is_new_token
     """Raises unless the mask is causal, with only padding and the layer's window hidden.
 
     Our attention takes no mask tensor, so it cannot apply any other. The mask is [batch, 1, new,
-    all], and `columns` are the positions of the new tokens. Rows of padding are not checked.
+    all], and `columns` are the positions of the new tokens. `is_new_token` [batch, new] is false
+    for padding, whose rows are not checked.
     """
     all_columns = torch.arange(mask.shape[3], device=mask.device)
+    # [new, all]: the keys at or before each new token.
     is_in_reach = all_columns <= columns[:, None]
     if layer.window is not None:
         is_in_reach &= all_columns > columns[:, None] - layer.window
+    # [batch, new, all]: those of them that are not padding.
     expected = is_in_reach & layer.is_token[:, None, : len(all_columns)]
     is_wrong = _is_seen(mask[:, 0]) != expected
     if mask.dtype != torch.bool:  # Any number but 0 at a key that is seen is a bias.
@@ -117,7 +121,9 @@ def _attend_to_cache(
 ) -> Tensor:
     """Appends the new keys and values without their padding, and attends to all that are held.
 
-    Takes and returns [batch, heads, new tokens, size]. Raises if the cache is full.
+    Takes and returns [batch, heads, new tokens, size]. `mask` and `options` are what transformers
+    passes to an attention function. The mask serves only to find the padding. Raises if the cache
+    is full, or for a mask or an option that it cannot serve.
     """
     _check_options(options)
     new_count = k.shape[2]
@@ -141,7 +147,8 @@ def _attend_to_cache(
         q = _in_order(q, query_order)
         k = _in_order(k, key_order)
         v = _in_order(v, key_order)
-    # `lengths` counts each sequence's real tokens, and `seen` counts the padding too.
+    # Each sequence is written from its length on. `lengths` then grows by the real tokens alone, so
+    # a later call overwrites the padding. `seen` counts the padding too.
     write_cache(layer.keys, k, layer.lengths)
     write_cache(layer.values, v, layer.lengths)
     layer.lengths.add_(is_new_token.sum(1))
@@ -171,6 +178,7 @@ def _attend(
     transformers calls this, and `key` is what the cache's update returned. Keys that are not from a
     KVCache go to the model's usual function.
     """
+    # The cache's update set this flag, so that the module would call this function once.
     NEW_KEYS.is_pending = False
     # Plain keys get here only if an earlier call raised after its update, and left the flag set.
     if not isinstance(key, NewKeys):

@@ -75,7 +75,11 @@ def _calibrated_scales(attention: nn.Module) -> tuple[Tensor, Tensor] | None:
 
 
 def _checked_scheme(given: object, is_calibrated: bool) -> Scheme:
-    """Returns the given scheme or the default, and raises for one that a cache cannot use."""
+    """Returns the given scheme or the default, and raises for one that a cache cannot use.
+
+    `is_calibrated` says that every layer has FP8 scales for its keys and values. A scheme with no
+    blocks has one scale for all tokens, so only calibrated fp8 will do.
+    """
     if given is None:
         return PRESETS["fp8" if is_calibrated else "fp8_row"]
     scheme = as_scheme(given)

@@ -36,6 +36,7 @@ def _layer_uses(module: nn.Module, owner: str) -> Iterator[SchemeUse]:
     """
     for stored in stored_weights(module).values():
         check_exportable(stored)
+        # The plan for this weight. Its `activations` is the scheme of the layer's input, or None.
         entry = stored.entry
         is_matrix = len(stored.shape) == 2
         if isinstance(entry.scheme, Scheme):
@@ -115,10 +116,14 @@ def _traced(model: nn.Module, args: Any, exporter: QdqExporter, options: dict[st
 
 
 def _tidy(model: ir.Model, opset: int) -> None:
-    """Declares the opsets in use, and removes what only tracing needed."""
+    """Declares the opsets in use, and removes what only tracing needed.
+
+    That is the domain of the weights' placeholder nodes, unused nodes, and metadata. It also raises
+    the IR version to one that has `opset`, and makes all names unique.
+    """
     model.opset_imports.pop(MARKERS, None)
     if any(node.domain == "trt" for node in model.graph.all_nodes()):
-        model.opset_imports["trt"] = 1
+        model.opset_imports["trt"] = 1  # The version of TensorRT's own operators.
     for node in model.graph.all_nodes():
         for value in node.outputs:
             # torch's FP4 dtype packs two values, so the shape that it records is wrong for ONNX.
@@ -151,7 +156,8 @@ def export(
 ) -> None:
     """Writes a converted model for "onnxruntime" or "tensorrt", or in plain "onnx".
 
-    The options are those of `torch.onnx.export`. The opset is by default the lowest that will do.
+    `args` are example inputs. They and the options are those of `torch.onnx.export`. The opset is
+    by default the lowest that will do.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"export takes a converted model, not a {type(model).__name__}.")
@@ -163,8 +169,10 @@ def export(
         raise ArgumentError("The codes and scales are part of the graph, so export_params is True.")
     exporter = QdqExporter(target, _opset(model, target, options.get("opset_version")))
     saving_options = {name: options.pop(name, default) for name, default in _SAVING_OPTIONS.items()}
+    # Tracing leaves a placeholder for each quantized weight, which `add_weights` replaces.
     program = _traced(model, args, exporter, options)
     if target == ONNX_RUNTIME:
+        # ONNX Runtime convolves in integers only if QuantizeLinear follows the Conv directly.
         integer_kernels.quantize_earlier(program.model.graph)
     add_weights(program.model.graph, model, exporter)
     _tidy(program.model, exporter.opset)

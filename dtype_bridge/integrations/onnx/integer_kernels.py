@@ -29,17 +29,20 @@ def _is_static_uint8(node: ir.Node | None) -> bool:
 
 
 def _commuting_nodes(quantize: ir.Node) -> list[ir.Node]:
-    """Returns the run of Relu and MaxPool that leads to this node alone, the earliest first."""
-    run: list[ir.Node] = []
+    """Returns the chain of Relu and MaxPool that leads to this node alone, the earliest first.
+
+    It walks back from `quantize`, and stops at a node whose results are used elsewhere too.
+    """
+    chain: list[ir.Node] = []
     reader = quantize
     while before := producer_of(reader.inputs[0], "Relu", "MaxPool"):
         has_no_other_reader = sole_reader(before.outputs[0], reader.op_type) is reader
         # A MaxPool's second output has the indices of its maxima.
         if not has_no_other_reader or any(output.uses() for output in before.outputs[1:]):
             break
-        run.insert(0, before)
+        chain.insert(0, before)
         reader = before
-    return run
+    return chain
 
 
 def _quantize_above(root: ir.Graph, quantize: ir.Node, run: list[ir.Node]) -> None:
@@ -57,8 +60,9 @@ def _quantize_above(root: ir.Graph, quantize: ir.Node, run: list[ir.Node]) -> No
         zero_point = editor.constant("uint8_0", np.zeros((), np.uint8))
         for dequantize in quantize.outputs[0].consumers():
             dequantize.replace_input_with(2, zero_point)  # Its inputs: codes, scale, zero point.
-            # The highest code is now 255 - old_zero_point.
+            # The highest code is now 255 - old_zero_point. `cannot_saturate` reads this note.
             dequantize.meta[_HAS_7_BITS] = old_zero_point >= 128
+    # The new nodes go in front of `quantize`, and then take its place.
     codes = editor.node("QuantizeLinear", run[0].inputs[0], scale, zero_point)
     for pool in [node for node in run if node.op_type == "MaxPool"]:
         codes = editor.node("MaxPool", codes, **pool.attributes)
@@ -135,7 +139,9 @@ def with_integer_bias(
 ) -> OnnxWeight | None:
     """Gives the weight's Conv an int32 bias, and returns the weight with any batch norm folded in.
 
-    It does nothing, and returns None, unless the Conv can then run on integers.
+    It does nothing, and returns None, unless the Conv can then run on integers. That takes
+    symmetric int8 codes with one scale or one for each channel, an input and an output in uint8
+    under constant scales, and a constant bias that fits int32.
     """
     conv = sole_reader(marker.outputs[0], "Conv")
     is_int8 = weight.codes.dtype == np.int8 and weight.zero_points is None
@@ -170,6 +176,7 @@ def with_integer_bias(
     codes = weight.codes.copy()
     codes[is_negligible] = 0
 
+    # All checks have passed, so the graph is edited: the bias goes in, and the norm goes out.
     name = f"{weight.name}.for_{conv.name}"
     bias_codes = editor.constant(f"{name}.bias", np.round(bias / steps).astype(np.int32))
     bias_steps = editor.constant(f"{name}.bias_scales", steps)

@@ -30,7 +30,7 @@ def _is_right_when_fused(layer: nn.Module, stored: StoredWeight, weight: OnnxWei
     the merged kernel rounds the bias to int32, so it may only if that does no harm.
     """
     if stored.entry.activations is None:
-        # It would round the input to 8 bits, which doubles the error of 8-bit weights.
+        # The merged kernel would round the input to 8 bits, and double the error of such weights.
         return weight.codes.dtype.name not in ("int8", "uint8")
     bias = getattr(layer, "bias", None)
     static_scales = stored.input_scales(own_tensors(layer))  # It is empty if they are dynamic.
@@ -51,8 +51,10 @@ def _add_for_onnx_runtime(
 
     `has_quantized_input` is true if this layer, or one tied to it, quantizes its input.
     """
+    # The editor adds its nodes in front of the weight's marker.
     marker = editor.place
-    # This is None unless the weight belongs to a Conv that can run on integers.
+    # If the weight's Conv can run on integers, this gives it an int32 bias, and returns the weight
+    # with any batch norm folded in. Otherwise it returns None.
     integer_conv_weight = integer_kernels.with_integer_bias(editor, marker, weight)
     may_fuse = integer_conv_weight is not None or _is_right_when_fused(layer, stored, weight)
     weight = integer_conv_weight or weight
@@ -78,6 +80,7 @@ def add_weights(graph: ir.Graph, model: nn.Module, exporter: QdqExporter) -> Non
             name_by_tie_id.setdefault(tie_id_of(stored), joined(name, stored.entry.weight))
             if stored.entry.activations is not None:
                 tie_ids_with_quantized_input.add(tie_id_of(stored))
+    # With the layers indexed, each marker is replaced in turn.
     for marker in [node for node in graph.all_nodes() if node.domain == MARKERS]:
         # A marker holds its index in the exporter's list of weights.
         stored, is_transposed = exporter.weights[marker.attributes["number"].as_int()]

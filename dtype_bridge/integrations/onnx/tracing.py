@@ -59,11 +59,14 @@ class QdqExporter(Exporter):
         )
 
     def weight(self, stored: StoredWeight, tensors: Mapping[str, Tensor], in_first: bool) -> Tensor:
-        """Returns what `Exporter.weight` does, as the output of a placeholder node, a marker.
+        """Returns the float32 weight as the output of a placeholder node, a marker.
 
-        `markers.add_weights` later replaces it with the codes and a DequantizeLinear. The file
-        stores a matrix as [in, out] if `in_first` is set, and also if it is tied, so that all its
-        users read one copy. For TensorRT, it is always stored as torch holds it.
+        `stored` is the layer's record of the weight, and `tensors` are the layer's own, by name.
+        With `in_first`, a matrix is returned as [in, out].
+
+        `markers.add_weights` later replaces the marker with the codes and a DequantizeLinear. The
+        file stores a matrix as [in, out] if `in_first` is set, and also if it is tied, so that all
+        its users read one copy. For TensorRT, it is always stored as torch holds it.
         """
         entry = stored.entry
         # torch's Linear holds [out, in]. `held_shape` is the shape in which it was quantized.
@@ -81,7 +84,7 @@ class QdqExporter(Exporter):
         return values if file_has_transpose == caller_wants_transpose else values.T
 
     def nearest(self, x: Tensor, element: Format, fixed: FixedScale | None = None) -> Tensor:
-        """Writes a QuantizeLinear and a DequantizeLinear, and returns the rounded values.
+        """Writes a QuantizeLinear and a DequantizeLinear, and returns x rounded to `element`.
 
         Without `fixed`, the scale is 1 and the zero point 0. For ONNX Runtime, int8 is written as
         uint8 around 128. Raises for a zero point with an element of other than 8 bits.
@@ -101,6 +104,7 @@ class QdqExporter(Exporter):
             typed_zero_point = zero_point.to(library_type(element.name, "torch"))
             codes = self._node("QuantizeLinear", [x, scale, typed_zero_point], code_type, x.shape)
             return self._node("DequantizeLinear", [codes, scale, typed_zero_point], _FLOAT, x.shape)
+        # Other widths are written with no zero point, so `output_dtype` names their type.
         if fixed is not None and fixed.zero_point is not None:
             raise ArgumentError(f"An input in {element.name} cannot have a zero point in ONNX.")
         codes = self._node("QuantizeLinear", [x, scale], code_type, x.shape, output_dtype=code_type)

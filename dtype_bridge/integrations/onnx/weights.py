@@ -59,6 +59,7 @@ def _dequantize_attributes(q: QuantizedTensor) -> dict[str, int]:
     # How many values share a scale along each axis, where -1 is all: [1, -1] for a scale per row.
     extents = shapes.block_extents_of(q)
     whole_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
+    # A scale covers every axis but one whole, and each index of that one has its own.
     has_scales_along_one_axis = len(whole_axes) == q.ndim - 1 and 1 in extents
     if has_scales_along_one_axis:
         return {"axis": extents.index(1)}
@@ -79,6 +80,7 @@ def onnx_weight(name: str, q: QuantizedTensor) -> OnnxWeight:
         each row of the grid 128 times.
         """
         if "block_size" not in attributes:
+            # With an "axis" they are a vector, and with no attributes a scalar.
             return grid.reshape([-1] if attributes else [])
         for axis, extent in enumerate(shapes.block_extents_of(q)):
             if axis != attributes["axis"] and extent != 1:

@@ -149,7 +149,10 @@ class _Compiler:
         self.refusals += refusals
 
     def _filter_by_notes(self, target: Target) -> None:
-        """Has cuDNN refuse the plans that torch's settings or the request rule out."""
+        """Has cuDNN refuse the plans that torch's settings or the request rule out.
+
+        A note is cuDNN's label on a plan, such as that it is nondeterministic or calls cuBLASLt.
+        """
         cudnn = library.frontend()
         unwanted = []
         if target.settings.deterministic:
@@ -157,13 +160,18 @@ class _Compiler:
         if self.request.full_float32 and not target.settings.tf32:
             unwanted.append(cudnn.numerical_note.TENSOR_CORE)  # The one note that removes TF32.
         self.graph.deselect_numeric_notes(unwanted)
+        # True keeps only the plans of cuBLASLt, False bars them, and None leaves them in.
         if self.request.cublas:
             self.graph.select_behavior_notes([cudnn.behavior_note.CUBLASLT_DEPENDENCY])
-        elif self.request.cublas is not None:  # False bars cuBLASLt, and None allows it.
+        elif self.request.cublas is not None:
             self.graph.deselect_behavior_notes([cudnn.behavior_note.CUBLASLT_DEPENDENCY])
 
     def _list_plans(self, target: Target) -> None:
-        """Fills `indexes` with the plans that may run on the target, in cuDNN's order."""
+        """Fills `indexes` with the plans that may run on the target, in cuDNN's order.
+
+        It leaves out those known to compute this graph wrongly. For a described GPU it also leaves
+        out the frontend's own engines, which compile only for a GPU that is present.
+        """
         wrong_patterns = _wrong_plans(self.request, target)
         for index in range(self.graph.get_execution_plan_count()):
             name = self.graph.get_plan_name_at_index(index)
@@ -225,8 +233,9 @@ class _Compiler:
         # engine are for one architecture, so only its first has to be compiled.
         engine = name.partition("_")[0]
         first_of_engine = next(other for other in self.indexes if other.partition("_")[0] == engine)
+        # `kernel_name` gives a plan's architecture and tile, or None if it cannot tell them.
         kernel = self.kernel_name(first_of_engine) or self.kernel_name(name)
-        if kernel is None:  # cuBLASLt's plans hold no kernel. Any other is not proven.
+        if kernel is None:  # Of plans that name no kernel, only cuBLASLt's are trusted.
             return not self._is_cublas(name)
         generation = kernel.architecture // 10  # 90 becomes 9.
         return generation != self.gpu.generation
@@ -244,10 +253,13 @@ class _Compiler:
         Learning a plan's tile may take a compile, so this goes through `names` in order and stops
         at the first whose cost is good enough. It also stops if the first two cost the same. If
         the first plan that builds does not tell its tile, that plan is returned.
+
+        `product` is (batch, M, N), and a tile is the part of M x N that one thread block computes.
         """
         good_enough = _good_enough_cost(product, self.gpu.processors)
         cost_by_plan: dict[str, float] = {}
         for name in self._usable(names):
+            # The kernel's architecture and tile.
             kernel = self.kernel_name(name)
             if kernel is None:  # It does not build, or its tile is unknown.
                 comes_first = not cost_by_plan
@@ -288,7 +300,7 @@ class _Compiler:
 
 
 def loaded(blob: bytes, target: Target) -> Any:
-    """Returns the pygraph of a serialized plan.
+    """Loads a serialized plan, and returns it as a pygraph that is ready to execute.
 
     That is None if cuDNN refuses it, for its own version, the driver or the GPU's limits.
     """
@@ -372,13 +384,16 @@ class _PlanList:
         compiler = self._compiler
         name = compiler.next_plan(self.taken)
         if name is None:
+            # Each reason once, in order.
             reasons = list(dict.fromkeys(map(reason_of, compiler.refusals)))
             if not compiler.may_build_later:
+                # An entry with no name marks the end of the list, for `_from_disk`.
                 header = {"name": None, "present": self.is_present, "reasons": reasons}
                 disk.write((self.digest, place), header)
             return reasons
         index = compiler.indexes[name]
         workspace = compiler.graph.get_workspace_size_plan_at_index(index)
+        # The plan is built by now. Its blob is empty if it cannot be serialized.
         blob = compiler.blob(name) or b""
         if blob:
             disk.write((self.digest, place), {"name": name, "workspace": workspace}, blob)

@@ -62,7 +62,8 @@ class Staged:
         is_view = are_tensors and old_sample.untyped_storage() is new_sample.untyped_storage()
         if not is_view:
             return Staged(new_sample, value=fetch, buffer=fetch, is_copied=True)
-        # cuDNN takes only an address, so a view that starts at the same one need not be made.
+        # `value` always makes the view. `buffer` is for cuDNN, which takes only an address, so it
+        # skips a view that starts at the same one.
         keeps_address = _byte_offset(old_sample) == _byte_offset(new_sample)
         buffer = self.buffer if keeps_address else fetch
         return Staged(new_sample, value=fetch, buffer=buffer, is_copied=self.is_copied)

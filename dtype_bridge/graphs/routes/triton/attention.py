@@ -3,7 +3,8 @@
 q is [batch, heads, queries, head size]. k and v are [batch, key heads, keys, head size], or with a
 block table [pages, key heads, slots, head size]. A row is one query of one head, and the `group`
 heads that share a key head share a program. A split is one program's share of the keys. A span is
-a head size that is padded to a power of two.
+a head size that is padded to a power of two. The operands are q, k, v, lengths, block_table and
+sinks, and `problem.samples` has them as meta tensors.
 """
 
 import functools
@@ -58,7 +59,10 @@ _KEYS_PER_SPLIT = 512  # The fewest that are worth a program of their own.
 
 
 def _cache_config(x: Operand, gpu: Gpu) -> CacheConfig | None:
-    """Returns how the kernel reads k or v, or None for a layout that it does not read."""
+    """Returns how the kernel reads k or v, or None for a layout that it does not read.
+
+    It reads 16-bit floats, and codes of 4 or 8 bits with no zero point.
+    """
     element = element_of(x)
     head_size = x.shape[3]
     is_plain_half = is_high_precision(x) and element.bits == 16
@@ -66,6 +70,8 @@ def _cache_config(x: Operand, gpu: Gpu) -> CacheConfig | None:
     if not has_known_type or has_zero_point(x) or head_size > _LARGEST_HEAD:
         return None
     span = max(next_power_of_two(head_size), 32)  # The head size, as padded in the kernel.
+    # A codec has the constants by which the kernel decodes a format. The scales are filled in by
+    # `_with_scales`.
     unscaled = CacheConfig(
         element=None if is_plain_half else codec_of(element),
         is_converted=element.name == "float8_e4m3fn" and gpu.has(Ability.FP8),
@@ -79,7 +85,10 @@ def _cache_config(x: Operand, gpu: Gpu) -> CacheConfig | None:
 
 
 def _with_scales(unscaled: CacheConfig, x: QuantizedTensor) -> CacheConfig | None:
-    """Returns the config with the blocks of x, or None if the kernel cannot address them."""
+    """Returns the config with the blocks of x, or None if the kernel cannot address them.
+
+    x is k or v, and a block is the values that share one scale. `unscaled` is its config so far.
+    """
     # The kernel takes 4-bit codes only two to a byte along axis 3, the head size.
     is_packed_along_head = shapes.pack_size_along(x, 3) > 1
     has_whole_pairs = is_packed_along_head and unscaled.size % 2 == 0
@@ -87,7 +96,8 @@ def _with_scales(unscaled: CacheConfig, x: QuantizedTensor) -> CacheConfig | Non
         return None
     # How far one block reaches along each axis, where -1 is all the way.
     block_entries, block_heads, block_keys, block_values = shapes.block_extents_of(x)
-    # The kernel takes a block of one batch entry or head, or of all of them, but not of a few.
+    # The kernel takes a block of one batch entry or head, or of all of them, but not of a few. Nor
+    # does it take blocks under `batch_dims`, where leading entries are quantized separately.
     spans_some_entries_or_heads = not {block_entries, block_heads} <= {1, -1}
     if x.scheme.block and (x.batch_dims or spans_some_entries_or_heads):
         return None
@@ -145,6 +155,7 @@ def _splits(problem: Problem, gpu: Gpu) -> int:
     most_keys = capacity_of(k.shape, block_table)
     if problem.options.window:
         most_keys = min(most_keys, problem.options.window)
+    # Enough splits to give each multiprocessor two programs, if each split then has enough keys.
     wanted_programs = 2 * gpu.processors
     wanted_splits = next_power_of_two(ceil_div(wanted_programs, batch * key_heads))
     affordable_splits = next_power_of_two(max(most_keys // _KEYS_PER_SPLIT, 1))
@@ -181,7 +192,7 @@ def _prepare(
     constants = *score_options, *sizes, *_strides_of(k), *_strides_of(v), config
 
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
-        # `extras` are the lengths, the block table and the sinks, of which any may be None.
+        # `out` is ignored. `extras` are the lengths, block table and sinks, and any may be None.
         q, k, v, *extras = typing.cast(AttentionOperands, operands)
         if config.in_fp8:
             q_parts = as_bytes(data_of(q)).contiguous(), getattr(q, "scale", None)
@@ -192,6 +203,7 @@ def _prepare(
         if config.splits > 1:
             workspace = torch.empty(size=workspace_size, dtype=torch.float32, device=q.device)
         dense_extras = [None if x is None else x.contiguous() for x in extras]
+        # `_parts_of` gives the codes, the scales of blocks, and the scale of the whole tensor.
         launch((*q_parts, *_parts_of(k), *_parts_of(v), *dense_extras, y, workspace, *constants))
         return [y]
 
@@ -227,9 +239,11 @@ def _attention_config(problem: Problem, gpu: Gpu) -> AttentionConfig | None:
     most_row_tiles = 1 if is_plain_attention else _MOST_ROW_TILES
     if rows > most_row_tiles * _TILE_ROWS:
         return None
+    # `Precision.FP8` says that q, k and v have one FP8 dtype, and at most one scale each.
     is_e4m3 = precision_of(q, k, v) is Precision.FP8 and data_of(q).dtype == torch.float8_e4m3fn
     in_fp8 = is_e4m3 and gpu.has(Ability.FP8)
-    # With fewer than 64 rows, Hopper and Blackwell upcast FP8 to float16.
+    # With fewer than 64 rows, Hopper and Blackwell (the GPUs with ASYNC_MMA) upcast FP8 to float16.
+    # Otherwise a tile needs only the 16 rows of one tensor-core instruction.
     least_rows = 64 if in_fp8 and gpu.has(Ability.ASYNC_MMA) else 16
     is_paged = problem.sample_named("block_table") is not None
     return AttentionConfig(

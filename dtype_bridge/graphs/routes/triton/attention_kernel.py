@@ -5,6 +5,8 @@ the queries of all the heads that share the key head. Nothing past a sequence's 
 
 The softmax is online, in base 2. Each row keeps `top`, its largest score so far, `weight`, the sum
 of 2 ** (score - top), and `total`, the sum of the values under those weights.
+
+A split is one program's share of the keys. A `span` is a head size, padded to a power of two.
 """
 
 from typing import NamedTuple
@@ -58,7 +60,11 @@ def _slots(
 ) -> tuple[tl.tensor, ...]:
     """Returns each key's page, its slot there, and whether it may be loaded.
 
-    `entry` is the sequence's index in the batch. With no block table, it is the page too.
+    `key` [tile_keys, 1] has positions in a sequence, and `is_valid` says which lie within its
+    length. `entry` is the sequence's index in the batch. With no block table, it is the page too.
+
+    `block_table` [batch, capacity / page size] lists each sequence's pages. A page number outside
+    the cache's `page_count` makes its keys invalid.
     """
     page = entry
     slot = key
@@ -105,9 +111,10 @@ def _dequantized(
     is_valid: tl.tensor,
     cache: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the decoded [keys, head size], without the scale that the whole tensor may have.
+    """Returns the values of `codes` [keys, span], without any scale of the whole tensor.
 
     Each key's block scales start at `scales + scale_offsets`. `scales` is None if there are none.
+    `is_valid` [keys, 1] says whose may be loaded, and `cache` is the CacheConfig of k or v.
     """
     element: tl.constexpr = cache.element
     if cache.element is None:  # They are 16-bit floats already.
@@ -263,10 +270,16 @@ def attend(
 ) -> None:
     """Writes softmax(q @ k^T) @ v for one tile of rows.
 
-    The grid is [batch x key heads, splits, tiles of rows]. The twelve numbers from `k_page` on are
-    strides: `k_page`, `k_head` and `k_key` step through k by a page, a head and a key.
-    `q_scale`, `k_scale` and `v_scale` are for whole tensors, and the `_scales` for their blocks.
-    There are several splits only if there is one tile of rows.
+    The grid is [batch x key heads, splits, tiles of rows]. There are several splits only if there
+    is one tile of rows, and then they meet in `workspace`.
+
+    q and `out` are contiguous [batch, heads, queries, head size]. k and v are [pages, key heads,
+    slots, head size], with `page_count` pages. A sequence has room for `capacity` keys, and
+    `lengths` has how many it holds. `sinks` has one more score for each head.
+
+    The twelve numbers from `k_page` on are strides: `k_page`, `k_head` and `k_key` step through k
+    by a page, a head and a key. `q_scale`, `k_scale` and `v_scale` are for whole tensors, and the
+    `_scales` for their blocks. Whatever the call lacks is None.
     """
     k_cache: tl.constexpr = config.k
     v_cache: tl.constexpr = config.v
@@ -283,6 +296,7 @@ def attend(
     if lengths is not None:
         length = tl.minimum(tl.maximum(tl.load(lengths + entry), 0), capacity).to(tl.int32)
 
+    # Load this program's queries, and find the keys that they see.
     rows = config.group * queries
     row = tl.program_id(2) * config.tile_rows + tl.arange(0, config.tile_rows)[:, None]
     along_head = tl.arange(0, k_cache.span)[None, :]
@@ -296,6 +310,7 @@ def attend(
     seen_start, seen_end = _seen_keys(tl.minimum(row, rows - 1), queries, length, window, config)
     split_start, split_end = _keys_of_split(seen_start, seen_end, config)
 
+    # The online softmax, over one tile of keys at a time.
     score_scale *= _scale_or_one(q_scale) * _scale_or_one(k_scale)
     top = tl.full((config.tile_rows, 1), _NO_SCORE, tl.float32)
     weight = tl.full((config.tile_rows, 1), 0, tl.float32)
@@ -321,6 +336,7 @@ def attend(
                 q_tile.dtype
             )
         scores = tl.dot(q_tile, tl.trans(k_tile))
+        # Times log2(e), a score can go into exp2 in place of exp.
         if softcap is None:
             scores *= score_scale * _LOG2_E
         else:
@@ -350,6 +366,7 @@ def attend(
         if sinks is not None:  # A sink takes weight, and adds no value.
             sink = tl.load(sinks + head * config.group + row // queries, row < rows, other=0)
             weight += tl.exp2(sink.to(tl.float32) * _LOG2_E - top + _WEIGHT_EXPONENT)
+        # A row that has seen no key has a weight of 0, and gives zeros.
         y = tl.where(weight == 0, 0.0, total / weight * _scale_or_one(v_scale))
         place = (sequence_head * rows + row) * v_cache.size + along_value_head
         tl.store(

@@ -86,13 +86,18 @@ class ProductConfig(NamedTuple):
 
 
 def matrix_config(matrix: StoredMatrix) -> MatrixConfig:
-    """Returns the constants by which the kernel finds a matrix's codes and scales."""
+    """Returns the constants by which the kernel finds a matrix's codes and scales.
+
+    A codec has the constants that decode a format. A pack is the fewest codes that fill whole
+    bytes: two 4-bit codes in one byte, or four 6-bit codes in three.
+    """
     bits = matrix.element.bits
     grid_rows = ceil_div(matrix.rows, matrix.block_rows)
     grid_columns = ceil_div(matrix.depth, matrix.block_depth)
     if matrix.one_scale or matrix.experts == 1:
         scales_per_expert = 0  # It is a stride, and every expert starts at the same scale.
     elif matrix.swizzled:
+        # Swizzled scales are padded to whole tiles of 128 rows by 4 blocks.
         scales_per_expert = math.prod(padded_grid(grid_rows, grid_columns))
     else:
         scales_per_expert = grid_rows * grid_columns
@@ -169,11 +174,13 @@ def _splits(w: StoredMatrix, rows: int, row_tiles: int, tile: Tile, gpu: Gpu | N
     """
     if gpu is None:
         return 1
+    # The warps that would run with one program for each tile of the result.
     unsplit_warps = row_tiles * ceil_div(w.rows, tile.columns) * tile.warps
     wanted_splits = next_power_of_two(
         ceil_div(_WARPS_PER_PROCESSOR * gpu.processors, unsplit_warps)
     )
-    # The partial sums must stay small beside the codes that are read.
+    # Each split writes and reads a partial sum for every row. In one column, those must take no
+    # more bytes than the weight's codes. A row has one expert, so few rows read few experts.
     used_experts = min(w.experts, rows)
     code_bytes_per_column = packed_bytes(w.depth, w.element.bits) * used_experts
     affordable_splits = code_bytes_per_column // (_BYTES_PER_PARTIAL_SUM * rows)
@@ -202,7 +209,9 @@ def product_config(
 ) -> ProductConfig:
     """Returns the kernel's constants for one tile.
 
-    `dtype` is what the weight is upcast to, and `x` is given if both stay quantized.
+    `method` names the kernel's inner loop, such as GENERAL. `rows` counts the rows of the input.
+    `dtype` is what the weight is upcast to, and `x` is given if both stay quantized. `gpu` is None
+    under Triton's interpreter.
     """
     tile_depth = _tile_depth(method, w, tile)
     step_count = ceil_div(w.depth, tile_depth)
@@ -232,6 +241,7 @@ def product_config(
         tile_columns=tile.columns,
         tile_depth=tile_depth,
         steps_per_split=steps_per_split,
+        # Counted again, since rounding the steps up may have left the last splits with none.
         splits=ceil_div(step_count, steps_per_split),
     )
 

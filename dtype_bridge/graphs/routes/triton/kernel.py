@@ -1,4 +1,9 @@
-"""The product's kernel: activation(x @ w^T + bias) * (x @ up^T) + residual, for a quantized w."""
+"""The product's kernel: activation(x @ w^T + bias) * (x @ up^T) + residual, for a quantized w.
+
+x is [rows, depth] and w is [experts, columns, depth], where the depth is K, the axis of the sums.
+A program computes one tile of the result, transposed, in steps along K. A split is one program's
+share of those steps. `config` is a ProductConfig, whose `method` names a function of steps.py.
+"""
 
 import triton
 import triton.language as tl
@@ -39,8 +44,12 @@ def rows_of_tile(
 ) -> tuple[tl.tensor, ...]:
     """Returns this program's expert, its first row, and the end of the expert's rows.
 
-    The rows past the last offset count as one more expert. `span` is a power of two above
-    `experts`, and `height` is the rows of a tile. A program with no rows gets three zeros.
+    `offsets` has the row at which each expert ends, and the rows past the last one count as one
+    more expert. Each expert's rows are cut into tiles of `height`, and program i takes tile i. With
+    offsets [3, 40] and a height of 32, the tiles start at rows 0, 3 and 35.
+
+    `rows` counts the rows of x, and `span` is a power of two above `experts`. A program with no
+    rows gets three zeros.
     """
     tile = tl.program_id(0)
     expert = tl.arange(0, span)
@@ -72,8 +81,11 @@ def _sums(
 ) -> tl.tensor:
     """Returns this program's share of the sums over K, with all the weight's scales applied.
 
-    They are float32 [tile_columns, tile_rows]. `row` and `column` number the tile's rows and
-    columns in the result, and `row_end` is where the expert's rows end.
+    They are float32 [tile_columns, tile_rows]. `row` [1, tile_rows] and `column` [tile_columns, 1]
+    number the tile's rows and columns in the result, and `row_end` is where the expert's rows end.
+
+    `scales`, `zero_points` and `global_scale` point to the weight's. If x stays quantized, its
+    `x_scales` are applied too, but its global scale is left to the caller.
     """
     w_matrix: tl.constexpr = config.w
     # How many values one stored item of x holds: 2 for FP4, and otherwise 1.
@@ -97,6 +109,7 @@ def _sums(
     if global_scale is not None:
         global_scale += expert * w_matrix.global_scales_per_expert
 
+    # This program's split of the steps along K. Each step adds one tile's product to `total`.
     all_steps: tl.constexpr = (config.depth + config.tile_depth - 1) // config.tile_depth
     first_step = tl.program_id(2) * config.steps_per_split
     step_count = config.steps_per_split
@@ -142,6 +155,7 @@ def _sums(
         total *= steps.scale_values(x_scales, clamped_row, 0, x_matrix)
     elif w_matrix.grid_columns == 1 and config.x is None:  # Each row of w is a single block.
         total *= steps.scale_values(scales, column, 0, w_matrix)
+    # "e2m1" is FP4, and of its schemes only NVFP4 has blocks of 16.
     is_nvfp4: tl.constexpr = w_matrix.format == "e2m1" and w_matrix.block_depth == 16
     if config.method == "packed" and is_nvfp4 and config.decoder != "gpu":
         total *= ptx.NVFP4_GAIN  # The bitwise decoder of NVFP4 gives values this much too small.
@@ -216,6 +230,7 @@ def multiply(
             tl.constexpr(config.expert_span),
             tl.constexpr(config.tile_rows),
         )
+    # The tile is transposed: `row` is [1, tile_rows], and `column` is [tile_columns, 1].
     row = first_row + tl.arange(0, config.tile_rows)[None, :]
     column = tl.program_id(1) * config.tile_columns + tl.arange(0, config.tile_columns)[:, None]
     is_inside = (row < row_end) & (column < config.columns)
@@ -271,6 +286,7 @@ def multiply(
                     up_sums = _sum_of_parts(
                         parts + config.splits * part_size, part_size, is_inside, config
                     )
+            # The epilogue. `_sums` has applied every scale but the global one of x.
             x_gain = 1.0 if x_global_scale is None else tl.load(x_global_scale)
             y *= x_gain
             if bias is not None:

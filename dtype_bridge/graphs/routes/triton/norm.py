@@ -29,7 +29,8 @@ _SHORTEST_SPAN = 32
 def _quantize_config(problem: Problem, span: int, target: Target) -> QuantizeConfig | None:
     """Returns how the kernel quantizes its row, or None if it writes plain values.
 
-    `span` is the length of a row, rounded up to a power of two.
+    It writes those if the output has no scheme, or one that it cannot apply to a row alone, as when
+    a scale depends on all rows. `span` is the length of a row, rounded up to a power of two.
     """
     scheme = problem.outputs[0].scheme
     has_out_scale = problem.sample_named("out_scale") is not None
@@ -40,6 +41,7 @@ def _quantize_config(problem: Problem, span: int, target: Target) -> QuantizeCon
     config = row_config(scheme, span, capability, target.device)
     if config is None:  # The scheme's block is not a power of two.
         return None
+    # 8-bit block scales are written swizzled, in tiles whose unused part the kernel zeroes.
     return config._replace(swizzled=can_swizzle(scheme), pads_scales=can_swizzle(scheme))
 
 

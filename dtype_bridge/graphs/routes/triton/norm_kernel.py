@@ -29,9 +29,10 @@ def _store_quantized(
     own_scale: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Quantizes this program's row `y`, and stores its codes and scales.
+    """Quantizes this program's row `y`, and stores its codes in `out` and its scales in `scales`.
 
-    If the whole tensor has a `given_scale`, the program of row 0 copies it to `own_scale`.
+    `y` is float32 [span], padded with zeros past the columns. If the whole tensor has a
+    `given_scale`, the program of row 0 copies it to `own_scale`.
     """
     quantizing: tl.constexpr = config.quantizing
     row = tl.program_id(0).to(tl.int64)
@@ -52,7 +53,7 @@ def _store_quantized(
     if scales is not None:  # It is None if `given_scale` is the only scale.
         block_count: tl.constexpr = (config.columns + quantizing.size - 1) // quantizing.size
         if quantizing.swizzled:
-            # A tile of swizzled scales has 128 rows.
+            # Swizzled scales lie in tiles of 128 rows, so `row // 128` is the row of tiles.
             index = swizzled_index(row // 128, row, block, block_count)
         else:
             index = row * block_count + block
@@ -78,7 +79,9 @@ def normalize(
 ) -> None:
     """Writes one row of x + residual to `total`, and the norm of that row to `out`.
 
-    `own_scale` gets a copy of `given_scale`, which is for the whole tensor.
+    x is [rows, columns], and `weight` and `bias` are [columns]. Without a residual, `total` is
+    None. If the result is quantized, `out` gets its codes and `scales` its scales. `given_scale` is
+    the caller's scale for the whole result, and `own_scale` gets a copy of it.
     """
     column = tl.arange(0, config.span)
     is_inside = column < config.columns

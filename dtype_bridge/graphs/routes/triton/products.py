@@ -78,7 +78,9 @@ def _prepare(
 ) -> Run:
     """Returns the function that launches the kernel on this problem's operands.
 
-    With `compile_for`, a run on meta tensors compiles the kernel for that GPU.
+    If the approach is fused, the kernel writes the result, into `out` if that is given. Otherwise
+    it writes float32 sums, and torch finishes them. With `compile_for`, a run on meta tensors
+    compiles the kernel for that GPU.
     """
     operator = problem.operator
     assert isinstance(operator, epilogue.ProductOperator)
@@ -88,7 +90,8 @@ def _prepare(
     dtype = approach.dtype
     is_fused = approach.is_fused
 
-    # Where the optional operands are in a call. None is one that the kernel does not read.
+    # The index of each optional operand in a call, or None if the kernel does not read it. `up` is
+    # a gated layer's second weight, and `offsets` has the row at which each expert ends.
     places = {name: place for place, name in enumerate(operator.operand_names)}
     up_place = places.get("up")
     offsets_place = places.get("offsets")
@@ -145,8 +148,8 @@ def _kernels(approach: _Approach, problem: Problem, target: Target) -> Iterator[
     """Yields a kernel for each tile. For a GPU that is only described, each is compiled first."""
     method, w_layout, x_layout, dtype, is_fused = approach
     rows = math.prod(problem.outputs[0].shape[:-1])
-    # The gate's activation comes before the other product, so it is always in the kernel.
     is_gated = len(problem.products) > 1
+    # The gate's activation comes before the other product, so it is always in the kernel.
     activation = problem.options.activation if is_fused or is_gated else None
     rows_per_expert = ceil_div(rows, w_layout.experts)
     for tile in configs.tiles_for(method, w_layout, rows_per_expert, dtype, target.gpu, is_gated):
@@ -157,6 +160,7 @@ def _kernels(approach: _Approach, problem: Problem, target: Target) -> Iterator[
             compiling_run = _prepare(approach, config, tile, target.gpu, problem)
             compiling_run(problem.samples, None)
         name = f"{tile.rows}x{tile.columns}x{config.tile_depth}"
+        # The key tells compiled kernels apart, so that each gets its own check on first use.
         key = repr((config, tile, dtype, problem.operator.name, problem.options))
         yield Kernel(name, functools.partial(_prepare, approach, config, tile, None), key=key)
 
@@ -188,8 +192,9 @@ def _suits_whole_rows_method(x: StoredMatrix, w: StoredMatrix, gpu: Gpu) -> bool
     ability = _TENSOR_CORES.get(x.element.name)
     if ability is None or x.element != w.element or not gpu.has(ability):
         return False
+    # A product of two int8 codes is at most 2 ** 14, so 2 ** 16 of them sum to at most 2 ** 30.
     sums_fit_int32 = w.depth <= 2**16
-    fills_whole_tiles = w.depth % 128 == 0
+    fills_whole_tiles = w.depth % 128 == 0  # This method's steps along K are 128 deep.
     return x.rows <= _FEW_ROWS and fills_whole_tiles and sums_fit_int32
 
 

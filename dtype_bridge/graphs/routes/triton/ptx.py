@@ -158,10 +158,13 @@ def scaled_fp4_values(
         signed_scales = scales.to(tl.int8, bitcast=True).to(tl.int16)
         # Their 2 ** 119 cancels all of the values' 2 ** -126 but NVFP4_GAIN.
         factors = _word(_E4M3_SCALE_TIMES_2_119, "=r,h", signed_scales)
+    # Each block's factor is repeated for its bytes, to match `pairs` [rows, bytes].
     bytes_per_block: tl.constexpr = codes.shape[1] // scales.shape[1]
     by_block = tl.broadcast_to(
         factors[:, :, None], (scales.shape[0], scales.shape[1], bytes_per_block)
     )
     factors = tl.reshape(by_block, (codes.shape[0], codes.shape[1]))
+    # This multiplies both halves of each word. True marks the PTX as pure, and 1 is the number of
+    # elements that it takes at once.
     products = tl.inline_asm_elementwise(_TIMES, "=r,r,r", [pairs, factors], tl.uint32, True, 1)
     return _as_values(products)

@@ -66,6 +66,9 @@ def _halves_of(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def _floats_from_pairs(pairs: tl.tensor, dtype: tl.constexpr, element: tl.constexpr) -> tl.tensor:
     """Returns the two float codes of each word as values of `dtype`, along a new last axis.
 
+    Each 16-bit half of a word in `pairs` has one code in its low bits. `dtype` is bfloat16 or
+    float16, and `element` is the Codec of the codes.
+
     It shifts each code's sign, exponent and mantissa to where `dtype` has them. The two exponent
     biases differ, so it then multiplies by a power of two.
     """
@@ -120,7 +123,9 @@ def _unscaled_tile(
 ) -> tl.tensor:
     """Returns the values of the codes from `start` on, as [tile_columns, tile_depth].
 
-    It takes any format, a byte at a time. `w` points to each of the tile's rows.
+    It takes any format, a byte at a time. `w` points to each of the tile's rows. `config.decoder`
+    is "gpu" for the GPU's own instruction or "pairs" for bit work on two codes at once, which both
+    give `dtype`. Otherwise it is "", and the values are float32.
     """
     matrix: tl.constexpr = config.w
     element: tl.constexpr = matrix.element
@@ -193,6 +198,9 @@ def general(
 
     If the tile holds several blocks along K, the values are scaled before the dot. If it lies
     within one block, the sums are scaled after it.
+
+    `zero_points` and `global_scale` point to the weight's, or are None. The global scale is applied
+    here only if `config.overflows_half`: a code times its block scale could overflow float16.
     """
     matrix: tl.constexpr = config.w
     element: tl.constexpr = matrix.element
@@ -354,12 +362,16 @@ def dot_scaled(
     step: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """Adds a tile of MX or NVFP4 operands, whose scales the tensor cores apply."""
+    """Adds a tile of MX or NVFP4 operands, whose scales the tensor cores apply.
+
+    `row` [1, tile_rows] numbers the tile's rows of x, by which their `x_scales` are found.
+    """
     x_matrix: tl.constexpr = config.x
     w_matrix: tl.constexpr = config.w
     x_format: tl.constexpr = x_matrix.format
     w_format: tl.constexpr = w_matrix.format
     codes = _load_codes(w, step * config.tile_depth, config)
+    # `tl.dot_scaled` takes the scales of both operands as [rows, blocks], undecoded.
     row_as_column = tl.reshape(row, (config.tile_rows, 1))
     x_scale = _for_dot_scaled(
         _load_block_scales(x_scales, row_as_column, step, x_matrix, config), x_matrix

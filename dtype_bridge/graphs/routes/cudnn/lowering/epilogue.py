@@ -68,8 +68,9 @@ def _add_block_outputs(
 ) -> None:
     """Quantizes `value` in blocks along its rows. The codes and scales are the first outputs.
 
-    `port` is the layout of `value`, and `out_scale` is any global scale. A final step is added,
-    which makes one QuantizedTensor of the two.
+    `port` is the layout of `value`, [1, rows, columns]. `output` has the shape and dtype that the
+    caller gets, and `out_scale` is any global scale. A final step is added, which makes one
+    QuantizedTensor of the codes and scales.
     """
     element = format_of(scheme.element)
     scale_format = format_of(scheme.scale)
@@ -78,6 +79,7 @@ def _add_block_outputs(
         reciprocal_scale = graph.scalar("1/out_scale", out_scale.then(torch.reciprocal), rank=3)
         value = graph.node("mul", value, reciprocal_scale)
     _, rows, columns = port.shape
+    # The grid is the matrix of scales. It is swizzled: stored in whole tiles of 128 rows by 4.
     grid_rows, grid_columns = padded_grid(rows, columns // block_size)
     codes_port = port._replace(dtype=element.name)
     scales_port = dense_port(
@@ -86,9 +88,11 @@ def _add_block_outputs(
     codes, scales = graph.call(
         "block_scale_quantize", [value], [codes_port, scales_port], block_size=block_size, axis=2
     )
+    # The ports are what cuDNN is told. The shapes below are those of the buffers in torch.
     row_bytes = columns * element.bits // 8
     codes_shape = (*output.shape[:-1], row_bytes)
-    # The next product reads the scales that pad K, and one NaN among them would spoil its sums.
+    # These columns are the next product's K. It reads the scales that pad them too, and one NaN
+    # among those would spoil its sums, so the buffer is zeroed.
     pads_k = grid_columns * block_size != columns
     scales_shape = (grid_rows * grid_columns,)
     # `holder` gives the torch dtype in which a format is stored.
@@ -132,8 +136,8 @@ def add_outputs(
 ) -> None:
     """Makes `value` the first output, laid out as `port`, and adds any amax.
 
-    If the output is quantized, this also adds the nodes that do so, and a final step that joins the
-    codes to their scales.
+    `output` has the shape, dtype and scheme that the caller gets. If it has a scheme, this also
+    adds the nodes that quantize, and a final step that joins the codes to their scales.
     """
     if out_scale is not None and out_scale.sample is None:  # The call leaves this operand out.
         out_scale = None
@@ -150,6 +154,7 @@ def add_outputs(
     if scheme is not None and scheme in _FUSED_BLOCK_SCHEMES:
         _add_block_outputs(graph, value, port, output, scheme, out_scale)
         return
+    # The rest is for one plain buffer. FP8 is divided by `out_scale`, or by 1 if there is none.
     if written_dtype in FP8_OUTPUTS:
         reciprocal_scale = None if out_scale is None else out_scale.then(torch.reciprocal)
         value = graph.node("mul", value, graph.scalar("1/out_scale", reciprocal_scale, rank))
@@ -231,6 +236,7 @@ def fused_then_unfused(
 
     # `is_plain` says that the options ask for no activation, amax or quantized result.
     has_epilogue = addends or not is_plain(options, problem.factors[0])
+    # Bare sums are float32, or float64 if the operands are.
     sums_have_output_dtype = output.dtype == sum_dtype(problem.factors, torch.float32)
     if output.dtype == torch.int32 or (sums_have_output_dtype and not has_epilogue):
         return  # torch would have nothing to do.

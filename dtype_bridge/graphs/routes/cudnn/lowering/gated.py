@@ -15,7 +15,10 @@ from dtype_bridge.graphs.runtime.problem import Problem
 
 
 def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
-    """Yields a graph for each way to multiply. Unless it is `fused`, torch rounds its result."""
+    """Yields a graph of activation(x @ gate^T) * (x @ up^T) for each way to multiply.
+
+    If `fused`, the graph also rounds or quantizes that value. Otherwise it leaves that to torch.
+    """
     options = problem.options
     output = problem.outputs[0]
     rows = math.prod(output.shape[:-1])

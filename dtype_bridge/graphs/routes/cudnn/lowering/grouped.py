@@ -94,14 +94,17 @@ def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Des
         graph_rows = rows
 
     products = Products(graph, (1, graph_rows, columns))
+    # Once `starts` is set, `multiply` adds cuDNN's grouped product in place of a plain one.
     products.starts = graph.dense_input("starts", starts, (experts, 1, 1))
     left, right = _sides(x, w)
     value = products.multiply(multiplication.method, left, right)
-    # Plans are not ranked by their tiles, since how those fill depends on the routing.
+    # None keeps cuDNN's own order of plans. They cannot be ranked by how well their tiles fit the
+    # product, since that depends on how many rows each expert gets.
     graph.product = None
     port = products.output_port()
     if fused:
         if bias.sample is not None:
+            # [experts, columns] becomes [experts, 1, columns].
             bias_by_expert = bias.then(lambda t: t[:, None].contiguous())
             value = graph.node("add", value, products.broadcast("bias", bias_by_expert))
         value = epilogue.add_activation(graph, problem.options, value)

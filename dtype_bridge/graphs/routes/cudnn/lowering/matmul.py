@@ -32,6 +32,7 @@ def sides(
     """
     a_shape = a.sample.shape
     b_shape = b.sample.shape
+    # The axes before the last two, broadcast together.
     batch = batch_shape(a_shape, b_shape)
     if len(b_shape) == 1:  # A vector is one column.
         k_axis = -1
@@ -43,7 +44,8 @@ def sides(
         k_axis = -2
         columns = b_shape[-1]
     right = Side(names[1], b, k_axis, batch, is_weight=True)
-    # Against a single matrix, the batch of a folds into its rows.
+    # If b is a single matrix, `batch=None` folds the batch of a into its rows: [2, 3, K] counts as
+    # batch 1 and M = 6.
     left = Side(names[0], a, k_axis=-1, batch=batch if right.is_batched else None)
     batch_size = math.prod(left.batch or ())
     result_shape = operator.shape(a_shape, b_shape)
@@ -72,7 +74,10 @@ def _should_transpose(problem: Problem, gpu: Gpu, columns: int) -> bool:
 
 
 def _add_epilogue(problem: Problem, products: Products, sums: str) -> None:
-    """Adds activation(sums + bias) + residual, and makes that the output."""
+    """Adds activation(sums + bias) + residual, and makes that the output.
+
+    `sums` names the product [batch, M, N], which `products` has already added to its graph.
+    """
     graph = products.graph
     output = problem.outputs[0]
     batch_size, _, columns = products.shape
@@ -86,10 +91,12 @@ def _add_epilogue(problem: Problem, products: Products, sums: str) -> None:
 
     value = sums
     if bias.sample is not None:
+        # cuDNN broadcasts one row or one number itself. Any other bias is expanded in torch.
         if _has_row_as_bias(problem, columns) or bias.sample.numel() == 1:
             bias = bias.then(lambda t: t.reshape(1, 1, -1).contiguous())
         else:
             bias = as_whole_result(bias)
+        # `broadcast` declares an input of the graph, and returns its name.
         value = graph.node("add", value, products.broadcast("bias", bias))
     value = epilogue.add_activation(graph, problem.options, value)
     if residual.sample is not None:
@@ -102,13 +109,16 @@ def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
     assert isinstance(problem.operator, Matmul)
     output = problem.outputs[0]
     a, b, *_ = staged_operands(problem.samples)
+    # `shape` is (batch, M, N).
     left, right, shape = sides(problem.operator, a, b)
     wants_transpose = fused and _should_transpose(problem, gpu, columns=shape[-1])
     for multiplication in multiplications(left, [right], gpu):
         if output.dtype == torch.int32 and multiplication.upcast != Upcast.NONE:
             continue  # Only the integer tensor cores give exact sums.
         graph = multiplication.blank_description()
-        has_fixed_layout = multiplication.cublas_only  # Its blocks of scales fit only one way.
+        # Only FP8 in blocks of 128 is `cublas_only`. cuBLASLt takes its scales in just one layout,
+        # so that product cannot be transposed.
+        has_fixed_layout = multiplication.cublas_only
         products = Products(graph, shape, flipped=wants_transpose and not has_fixed_layout)
         sums = products.multiply(multiplication.method, left, right)
         if fused:

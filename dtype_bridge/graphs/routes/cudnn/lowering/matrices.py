@@ -129,8 +129,9 @@ class Side:
     def data(self, multiple: int = 1) -> Staged:
         """Returns the codes as [batch or 1, rows, K], which are copied only if need be.
 
-        Low-precision codes are bytes, with K padded to a `multiple`. High-precision values are not
-        padded.
+        A copy is made if cuDNN cannot read their strides or their address, or to pad them.
+        Low-precision codes are bytes, with K padded by zeros to a `multiple`. High-precision values
+        are not padded.
         """
         data = codes_of(self.operand).then(self.arrange)
         sample = data.sample
@@ -152,7 +153,9 @@ class Side:
     def column(self, grid: Staged) -> Staged:
         """Returns scales or zero points that are constant along K, as [batch, rows or 1, 1].
 
-        `grid` has the operand's axes, or is a single number, which gives [1, 1, 1].
+        `grid` has the operand's axes, or is a single number, which gives [1, 1, 1]. For an operand
+        [4, 8, K] that keeps its batch, a grid [4, 1, 1] stays as it is. If the batch folds into the
+        rows, that grid is repeated for each row, as [1, 32, 1].
         """
         if grid.sample.numel() == 1:
             return grid.then(lambda t: t.reshape(1, 1, 1))
@@ -167,19 +170,21 @@ class Side:
         return grid.then(lambda t: self.arrange(t).contiguous())
 
     def tiles(self, block: int) -> tuple[Port, Staged]:
-        """Returns the port and the source of swizzled scales, one for each 1 x `block` values.
+        """Returns swizzled scales, one for each 1 x `block` values: their port, and their bytes.
 
-        The scales of larger blocks are repeated. The result is padded to whole tiles of 128 rows by
-        4 blocks, since cuDNN reads those without checking the size.
+        The scales of larger blocks are repeated. Swizzled scales lie in tiles of 128 rows by 4
+        blocks. The result is padded to whole tiles, since cuDNN reads those without checking the
+        size.
         """
         q = self.operand.sample
         # The same values in blocks of 1 x `block`. That is q itself if it has those already.
         with_needed_blocks = shapes.with_row_scales(q, block)
         has_needed_blocks = with_needed_blocks is q
+        # A blank grid goes through `arrange` only to learn its shape as [batch, rows, blocks].
         unswizzled_scale_shape = with_needed_blocks._layout().grid
         grid_sample = torch.empty(unswizzled_scale_shape, device="meta")
         batch, grid_rows, grid_columns = self.arrange(grid_sample).shape
-        # q's own tiles were made for this many matrices, of this many rows each.
+        # If q's scales are swizzled already, their tiles are for this many matrices and rows.
         stored_batch, stored_rows, _stored_columns = q._layout().matrix
         # The stored tiles serve if they are for the same batch of matrices. They also serve if the
         # batch folds into the rows, and no matrix ends in a padded tile.
@@ -192,6 +197,7 @@ class Side:
             if is_stored_as_needed:
                 return as_bytes(scale).contiguous()
             if q.swizzled or not has_needed_blocks:  # They go back to a plain grid first.
+                # `_with` puts this call's scales in the sample, whose other tensors are not read.
                 repeated = shapes.with_row_scales(q._with(scale=scale), block)
                 scale = shapes.with_plain_scales(repeated).scale
             return swizzle_scales(self.arrange(as_bytes(scale)))

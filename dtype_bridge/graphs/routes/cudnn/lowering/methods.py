@@ -109,7 +109,11 @@ def _are_fp8_blocks(x: Side, w: Side) -> bool:
 
 
 def _native(x: Side, w: Side, gpu: Gpu) -> Multiplication | None:
-    """Returns the way in which this GPU multiplies both sides as they are stored, or None."""
+    """Returns the way in which this GPU multiplies both sides as they are stored, or None.
+
+    Both have to be of one kind. The kinds are, in order: high-precision, FP8 or int8 with no blocks
+    along K, one of MXFP8, MXFP4 and NVFP4, and FP8 in blocks of 128.
+    """
 
     def if_gpu_has(ability: Ability, method: Method, type_name: str) -> Multiplication | None:
         if not gpu.has(ability):
@@ -158,6 +162,7 @@ def multiplications(x: Side, weights: Sequence[Side], gpu: Gpu) -> Iterator[Mult
         yield native
     if all(map(is_high_precision, factors)):
         return
+    # Operands are upcast to the first high-precision one's dtype, or else to bfloat16.
     is_in_16_bits = compute_dtype(factors).itemsize == 2
     if is_in_16_bits and all(map(_can_upcast_on_load, (x, *weights))):
         yield Multiplication(Method.UPCAST_ON_LOAD, Upcast.IN_REGISTERS, why_emulated(factors))

@@ -116,9 +116,11 @@ class Products:
         return self._input(side, port, data)
 
     def _matmul(self, x: str, w: str, dtype: str) -> str:
-        """Adds the product itself, and returns the name of the sums.
+        """Adds the product of the values named `x` and `w`, and returns the name of the sums.
 
-        `dtype` says what goes into the tensor cores, and is recorded in the graph.
+        `dtype` says what goes into the tensor cores, such as "bfloat16", "float8" or
+        "block-scaled", and is recorded in the graph. For experts, the node is cuDNN's grouped
+        product.
         """
         graph = self.graph
         graph.multiplies = dtype
@@ -129,7 +131,9 @@ class Products:
         # Without a fixed layout, cuDNN would infer a batch axis from the experts' scales.
         graph.result_layout = self.output_port()
         if dtype == "float8":
+            # Plans that are known to compute this wrongly are then left out.
             graph.features |= {Feature.FP8_EXPERTS}
+        # In this mode cuDNN neither gathers nor scatters rows: x is already sorted by expert.
         mode = EnumMember("moe_grouped_matmul_mode", "NONE")
         return graph.node("moe_grouped_matmul", x, w, self.starts, compute=compute, mode=mode)
 
@@ -207,7 +211,9 @@ class Products:
 
     def _block_scaled(self, x: Side, w: Side) -> str:
         """Adds a product in MXFP8, MXFP4 or NVFP4, and then any global scales."""
+        # The graph says to dequantize and then multiply, which cuDNN runs as one scaled product.
         sums = self._matmul(self._block_dequantized(x), self._block_dequantized(w), "block-scaled")
+        # Each is None if its side has no global scale.
         x_global = grid_of(x.operand, "global_scale")
         w_global = grid_of(w.operand, "global_scale")
         if x_global and w_global and x_global.sample.dim() == w_global.sample.dim() == 0:
@@ -218,7 +224,11 @@ class Products:
         return self._scaled(sums, (x, w), "global_scale")
 
     def _fp8_blocks(self, x: Side, w: Side) -> str:
-        """Adds 1 x 128 blocks times 128 x 128, in the one layout of scales that cuBLASLt takes."""
+        """Adds a product of FP8 in blocks of 128, with its scales laid out as cuBLASLt needs.
+
+        w has blocks of 128 x 128. x has blocks of 1 x 128, or of 128 x 128, which are declared as 1
+        x 128 with repeated scales.
+        """
         x_rows = x.operand.sample.shape[-2] if x.operand.sample.ndim > 1 else 1
         x_block_rows, _ = x.block()  # The rows of x that share a scale: 1 or 128.
 
@@ -312,7 +322,9 @@ def _zero_point(side: Side) -> Staged | None:
 def _zero_point_terms(x: Side, w: Side, x_codes: Staged, w_codes: Staged) -> list[Staged]:
     """Returns what has to be added to the sums of the codes for the zero points zx and zw.
 
-    There is one term for each operand that has a zero point, and it broadcasts over the result.
+    `x_codes` and `w_codes` are signed codes [batch, rows, padded K]. There is one term for each
+    operand that has a zero point, and it broadcasts over the result [batch, M, N].
+
     In exact integers, sum((x - zx)(w - zw)) = sum(xw) - zw sum(x) - zx (sum(w) - K zw).
     """
     if not has_zero_point(x.operand.sample) and not has_zero_point(w.operand.sample):
@@ -324,7 +336,8 @@ def _zero_point_terms(x: Side, w: Side, x_codes: Staged, w_codes: Staged) -> lis
 
     x_sums = x_codes.then(row_sums)
     w_sums = w_codes.then(row_sums)
-    # Sums and zero points are columns. `.mT` lays the weight's along the result's columns.
+    # Sums and zero points are [batch, rows or 1, 1]. `.mT` lays the weight's along N. `a.then(f,
+    # b)` is f(a, b).
     x_zero = _zero_point(x)
     w_zero = _zero_point(w)
     terms = []
