@@ -189,6 +189,7 @@ class _Changes:
                 self.add_value(name, buffer)
         targets = [target for target in survey.saved_tensors() if target.name in loaded.tensors]
         values = _read_values(survey, targets, loaded)
+        # Tied weights were read as one object. Each later layer is planned as tied to the first.
         first_holders: dict[int, str] = {}  # A value's id -> the plan's name of its first layer.
         for target in targets:
             value = values[target.name]
@@ -223,8 +224,12 @@ class ModelSink:
         return ()
 
     def write(self, plan: Plan, conversion: Conversion) -> None:
-        """Installs the converted layers, the calibrated tensors and all that is loaded."""
+        """Installs the converted layers, the calibrated tensors and all that is loaded.
+
+        It first collects the new weights and values, and `install` then changes the model.
+        """
         changes = _Changes(self._survey, conversion)
+        # The calibrated scales of each attention's KV cache. A checkpoint's replace them below.
         cache_scales = cache_scales_of(plan.caches)
         with torch.inference_mode(False), torch.no_grad():
             changes.keep_unplanned_weights()

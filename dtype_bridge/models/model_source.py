@@ -75,7 +75,11 @@ class ModelSource:
         return self.survey.tensors(module).with_values(given)
 
     def read(self, name: str, experts: slice = ALL_EXPERTS) -> Value:
-        """Returns a tensor, or some experts of it. A rotated or grouped weight is dequantized."""
+        """Returns a tensor, or some experts of it. A rotated or grouped weight is dequantized.
+
+        `name` is as in a state dict of the unconverted model, such as "fc.weight". Any other
+        quantized weight comes as a QuantizedTensor. `experts` slices the first axis.
+        """
         path, _, attribute = name.rpartition(".")
         module = self.survey.modules[path]
         tensors = self.survey.tensors(module)
@@ -112,12 +116,13 @@ class ModelSource:
     def held(self, tensor: ModelTensor) -> HeldTensor:
         """Returns how to read a tensor for saving it, and what else a checkpoint says of it."""
         whole = self.readers[tensor.module]  # The module's tensors, gathered from all ranks.
-        stored = tensor.current
+        stored = tensor.current  # A Parameter, a buffer, or the record of a quantized weight.
         if not isinstance(stored, StoredWeight):  # It is unquantized, so both ways to read are one.
             read = functools.partial(whole.__getitem__, tensor.attribute)
             return HeldTensor(_meta_tensors(tensor.module)[tensor.attribute], read, read)
         entry = stored.entry
-        # An earlier version's plan may give static scales to a layer that calibration never called.
+        # An earlier version's plan may ask for static input scales in a layer that calibration
+        # never called. That layer has none, so it is saved with unquantized inputs.
         is_unreached = entry.is_static and not stored.input_names
         return HeldTensor(
             like=stored.quantized(_meta_tensors(tensor.module)).unswizzle(),

@@ -99,9 +99,10 @@ class Conversion:
         if (ready := self.calibrated.get(first_holder.tensor_name)) is not None:
             assert isinstance(ready, QuantizedTensor)
             return ready if experts == ALL_EXPERTS else ready[experts]
-        # `naming` puts the layer's name into errors. This call's errors have a name already.
-        group_range = self._shared.of(name)  # None unless it shares a scale with its group.
-        with naming(shown(name)):
+        # The least and the greatest weight of its group, or None if it shares no scale. Errors from
+        # this call name a layer already, so it stands outside `naming`.
+        group_range = self._shared.of(name)
+        with naming(shown(name)):  # An error then starts with the layer's name.
             stored = self.source.read(entry.tensor_name, experts)
             q = None
             # Layers that share a scale can keep their codes only if all go from MXFP4 to NVFP4.
@@ -110,10 +111,11 @@ class Conversion:
             )
             if isinstance(stored, QuantizedTensor) and may_keep_codes and hessian is None:
                 q = repacked(stored, entry, group_range)  # None if the codes do not fit.
-            if q is None:
+            if q is None:  # It is rounded anew. GPTQ runs on the Hessian's device.
                 device = stored.device if hessian is None else hessian.device
                 values = dequantized(stored, torch.float32).to(device)
                 q = rounded(values, entry, group_range, hessian, self._headroom).to(stored.device)
+        # Whatever it was read as, it is to dequantize to the dtype of the model's weight.
         return q._with(dtype=self.source.survey.layers[name].dtype)
 
     def outline(self, name: str) -> QuantizedTensor:
@@ -133,7 +135,11 @@ class Conversion:
         return {}
 
     def _device_after_cast(self, name: str) -> torch.device:
-        """Returns the weight's device, or raises if a parameter overflows the layer's new dtype."""
+        """Returns the weight's device, or raises if a parameter overflows the layer's new dtype.
+
+        It is for a layer whose `scheme` is a plain dtype, such as float16, to which its weight and
+        its other floating parameters will be cast. Nothing is cast here.
+        """
         entry = self.layers[name]
         module = self.source.survey.layer(name)
         with naming(shown(name)):

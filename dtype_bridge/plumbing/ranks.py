@@ -28,6 +28,7 @@ class Ranks(NamedTuple):
         try:
             own_result = work()
         except Exception as error:
+            # The others are waiting in the gather below, and get this error as the result.
             distributed.all_gather_object(results, CheckpointError(f"Rank {self.rank}: {error}"))
             raise
         distributed.all_gather_object(results, own_result)

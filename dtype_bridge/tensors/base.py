@@ -144,11 +144,12 @@ class QuantizedBase:
     def dequantize(self, dtype: object = None) -> Tensor:
         """Returns the values, by default in the dtype that they were made from."""
         dtype = self.dtype if dtype is None else high_precision_dtype(dtype, "dtype")
-        # Swizzled scales have the shape [*batch, bytes].
+        # Swizzled scales are [*batch, bytes], and each matrix of that batch has its own tiles.
         tiled_batch_rank = self.scale.dim() - 1 if self.swizzled else None
         # A traced tensor may have symbolic sizes, so only an eager one uses the cache.
         prepare = _cached_layout_and_job if backends.is_eager(self.data) else _layout_and_job
         axes_by_stride = tuple(memory_order(self.data))
+        # `layout` permutes axes to and from the kernels' order, and `job` tells them what to do.
         layout, job = prepare(self._spec, self.batch_dims, tiled_batch_rank, axes_by_stride)
 
         # The kernels take contiguous tensors with the quantized axes last.
@@ -161,6 +162,7 @@ class QuantizedBase:
         global_scale = None if self.global_scale is None else self.global_scale.contiguous()
         kernel_shape = layout.arranged(self.shape or (1,))  # A scalar is held as a vector.
         values = data.new_empty(kernel_shape, dtype=dtype)
+        # The kernel fills `values`, whose axes then go back to the tensor's own order.
         backends.dequantize(Buffers(values, data, scale, zero_point, global_scale), job)
 
         values = layout.from_kernel(values) if self.shape else values.view(())

@@ -85,11 +85,12 @@ def _encode(x: Tensor, record: Format, bits: int, saturate: bool, seed: Tensor |
     # The noise follows the index, so a stochastic result does not depend on the strides.
     keeps_memory_order = bits == 8 and seed is None
     order = storage.memory_order(x) if keeps_memory_order else list(range(x.dim()))
+    # The kernel writes in this order of axes, and the result is permuted back at the end.
     x = _to_float(x).detach().permute(order)
     shape = x.shape if bits == 8 else (*x.shape[:-1], x.shape[-1] * bits // 8)
     data = x.new_empty(shape, dtype=torch.uint8)
     job = _cast_job(record, bits, x.numel(), saturate)
-    backends.quantize(Buffers(x.contiguous(), data, seed=seed), job)
+    backends.quantize(Buffers(x.contiguous(), data, seed=seed), job)  # It fills `data`.
     return data.permute(storage.inverse(order))
 
 
@@ -139,11 +140,12 @@ def _to_float(x: Tensor, decode_to: torch.dtype = torch.float32) -> Tensor:
     Codes of 8 bits or fewer become `decode_to`. Complex numbers are refused.
     """
     if x.dtype in WIDE_FLOATS:
-        return x.resolve_neg()
+        return x.resolve_neg()  # The kernels would not see a view's flag for lazy negation.
     record = format_of(x.dtype)
     if record.kind == "complex":
         raise ArgumentError(f"{x.dtype} has no real value. Convert `.real` or `.abs()`.")
     if is_low_precision(record):
+        # A code takes 4 bits in FP4 pairs, and otherwise a whole byte.
         return _decode(x, record, 4 if x.dtype == FP4_PAIRS else 8, decode_to)
     # Only integers and bool are left. Up to 32 bits, the float type holds them exactly.
     if record.bits == 64:
@@ -152,9 +154,14 @@ def _to_float(x: Tensor, decode_to: torch.dtype = torch.float32) -> Tensor:
 
 
 def _to_integer(x: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
-    """Rounds and saturates to an integer type of 16 bits or more. NaN becomes 0."""
+    """Rounds and saturates to an integer type of 16 bits or more. NaN becomes 0.
+
+    `record` is the format of the target `dtype`.
+    """
     source = format_of(x.dtype)
-    if source.kind == "int" and source.bits == 64:  # torch has few operators for uint64.
+    # float64 cannot hold every 64-bit integer, so these are clamped as integers. They are viewed as
+    # int64, since torch has few operators for uint64.
+    if source.kind == "int" and source.bits == 64:
         signed = x.view(torch.int64)
         if not source.is_signed:
             # Values of 2**63 and more read as negative.
@@ -171,7 +178,10 @@ def _to_integer(x: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
 
 
 def _to_high_precision(x: Tensor, record: Format, target: torch.dtype) -> Tensor:
-    """Converts to bool, a complex type, or a float type of 16 bits or more."""
+    """Converts to bool, a complex type, or a float type of 16 bits or more.
+
+    `record` is the format of `target`. Each value is rounded only once.
+    """
     holds_codes = is_low_precision(format_of(x.dtype))
     # torch's own conversion is right for a bool or complex target, and from real to float64.
     if not holds_codes and record.kind != "float":
@@ -181,7 +191,8 @@ def _to_high_precision(x: Tensor, record: Format, target: torch.dtype) -> Tensor
     values = _to_float(x, _decoding_dtype(target))
     result = values.to(target)
     if values.dtype == torch.float64 and record.bits == 16:  # torch would round twice.
-        # `to_float32` rounds to odd. Writing through detach() keeps the gradient of `result`.
+        # `to_float32` sets the lowest bit of an inexact value, so the copy cannot take it for a
+        # tie. Writing through detach() keeps the gradient of `result`.
         result.detach().copy_(codec.to_float32(values.detach()))
     return result
 
@@ -230,10 +241,13 @@ def cast(
     clamps_infinity = saturate and is_low_precision(record) and record.has_infinity
     if x.dtype == target and not clamps_infinity:
         return x
+    # FP4 is decoded first, since only this function knows its `packed_axis`.
     if x.dtype == FP4_PAIRS:
         x = _decode(
             x, format_of(x.dtype), bits=4, dtype=_decoding_dtype(target), packed_axis=packed_axis
         )
+    # The seed is None for rounding to nearest. With one, the kernels round stochastically, but only
+    # into formats of 8 bits or fewer that have a zero.
     seed = seed_for(x, rounding, generator)
     kernels_take_seed = is_low_precision(record) and record.has_zero
     if seed is not None and not kernels_take_seed:

@@ -36,6 +36,7 @@ def batch_dims_of(tensor_scale: object, shape: Sequence[int]) -> int:
     # Drop the scale's trailing axes of size 1 that only broadcast, as in [8, 1] for [8, N, K].
     while batch_rank and scale_shape[batch_rank - 1] == 1 and shape[batch_rank - 1] != 1:
         batch_rank -= 1
+    # What is left of the scale's shape has to be the leading axes of the values.
     return batch_rank if scale_shape[:batch_rank] == tuple(shape[:batch_rank]) else 0
 
 
@@ -79,7 +80,7 @@ def as_codes(tensor: Tensor, record: Format, role: str) -> Tensor:
     Besides that dtype, it accepts uint8 for a one-byte format, and float16 or bfloat16 for float32.
     Any other raises, and `role` names the tensor in the error.
     """
-    wanted = holder(record)
+    wanted = holder(record)  # torch's own dtype for the format, or else uint8.
     if wanted == torch.float32 and tensor.dtype in (torch.float16, torch.bfloat16):
         return tensor.detach().float()
     may_be_bytes = wanted not in (torch.float32, torch.uint8)
@@ -107,6 +108,9 @@ def layout_of_tiles(
 
     It prefers a layout whose scales have exactly this shape, and then one with as many bytes. If
     none fits, it returns the default, against which the caller's check of shapes fails.
+
+    `shape`, `scheme` and `axis` are those of the values, and `batch_dims` counts their leading axes
+    that have separate global scales.
     """
     default_layout = layout_of(shape, scheme, axis, batch_dims)
     # Values [A, B, N, K] may be tiled as A x B matrices, as A, or as one: batch ranks 2, 1 and 0.
@@ -146,7 +150,7 @@ def fitted_part(
     assert isinstance(value, Tensor)
     if value.device != device:
         raise ArgumentError(f"{role} is on {value.device}, but data is on {device}.")
-    value = as_codes(value, record, role)
+    value = as_codes(value, record, role)  # It gives the format's dtype, or raises.
     # Axes of size 1 may be missing or extra: [N] fits [N, 1], but [1, N] does not.
     same_sizes = [n for n in value.shape if n != 1] == [n for n in wanted if n != 1]
     may_reshape = any_shape or (same_sizes and value.dim() != len(wanted))

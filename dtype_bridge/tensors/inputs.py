@@ -76,6 +76,8 @@ class InputQuantizer:
         """Works out the kernel's job and the shapes of its outputs.
 
         `memory` lists the axes from the largest stride to the smallest, or is None if contiguous.
+
+        With `is_static`, each call will be given the tensor-level scale and any zero point.
         """
         swizzle = "rows" if how.swizzled else False  # "rows" tiles all leading axes as one matrix.
         # The request holds the layout, job and output shapes of a call with dynamic scales.
@@ -169,6 +171,7 @@ class InputQuantizer:
         """
         if self.is_empty:  # No kernel runs, so the scales are set to 1 here.
             return [each.fill_(1) for each in self.blank(x)]
+        # On a GPU, the outputs get spare memory for the rows that a product will pad them with.
         if x.is_cpu or not self.can_append_rows:
             computed = [x.new_empty(size, dtype=dtype) for size, dtype in self.outputs]
         else:
@@ -178,6 +181,7 @@ class InputQuantizer:
             scale = static[0].view(torch.float32)  # A layer may hold it as an integer's bits.
             check_static_scale(scale)
             all_leaves = [*computed, scale, *static[1:]]
+        # The kernel takes a contiguous input with the quantized axes last, and fills `computed`.
         values = self.request.layout.to_kernel(x)
         # A hot path, so the leaves go by position: codes, scales, and then one of these two.
         zero_point = all_leaves[2] if self.scheme.zero_point else None
@@ -266,6 +270,8 @@ def quantized_input(
         links = Links(proxy, source_formats=image_formats(x))
     values = x.detach() if x.requires_grad or proxy is not None else x
     static = [each if each.device == x.device else each.to(x.device) for each in static]
+    # Without `for_operator`, the quantizer is called directly. `found` returns the codes and the
+    # scales that it computed, and the static ones complete the leaves.
     if not for_operator:
         quantizer = quantizer_for(values, how, is_static=len(static) > 0)
         # torch negates some views lazily, by a flag that the kernels would not see.

@@ -3,6 +3,9 @@
 `survey` is the model's inventory. Its `aliases` has all the names of each module, and its `places`
 says where each offloaded layer has its tensors. Such a layer's new tensors are first staged, which
 may write files but changes nothing of the model, and then committed.
+
+A change is the LayerChange of one module: the records of its converted weights, its new tensors,
+and the names of the outdated ones, which it loses.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -54,17 +57,22 @@ def _apply(applier: ChangeApplier, layer: nn.Module, change: LayerChange) -> Non
 
 
 def trial_layer(survey: Survey, layers: Mapping[str, LayerPlan], weight_of: WeightOf) -> nn.Module:
-    """Returns a converted copy of the one ordinary layer that holds these weights."""
+    """Returns a converted copy of the one ordinary layer that holds these weights.
+
+    `layers` has the plan of each of its weights to convert, and `weight_of` makes such a weight
+    from its name. The model's own layer does not change.
+    """
     layer = survey.layer(next(iter(layers)))
     make_change = ChangeMaker(survey, layers, weight_of, new_values={})
     change = make_change(layer, list(layers))
     trial = shallow_copy(layer)
-    vars(trial).pop("forward", None)  # A hook's, which would call the original.
+    vars(trial).pop("forward", None)  # One that a hook has set would call the original layer.
     # The copy gets Parameters of its own. Those that stay are read whole, even if offloaded.
     for name, parameter in parameters_of(layer).items():
         if parameter is None:
             continue
         is_replaced = name in change.tensors.outdated
+        # One that the change replaces need not be read.
         values = parameter.data if is_replaced else survey.tensors(layer)[name]
         parameters_of(trial)[name] = nn.Parameter(values, requires_grad=False)
     _apply(ChangeApplier(), trial, change)
@@ -112,12 +120,15 @@ class _Installation:
         It keeps those that take no memory: of layers that are offloaded to disk. It keeps those of
         meta layers, which have no old weight to free first. Of the rest, it keeps as many as fit in
         the bytes of the model's largest weight.
+
+        `advance` moves the progress bar on by one layer.
         """
         places = self._survey.places  # Each offloaded layer -> where its tensors are.
         spare_bytes = max((entry.held_bytes for entry in self._survey.layers.values()), default=0)
         for layer, converted_names in self._converted_names_of.items():
             if layer in places and places[layer].is_on_disk:
                 self._kept[layer] = self._prepare(layer)
+            # A layer in memory is tried only if it has weights to convert.
             elif converted_names:
                 prepared = self._prepare(layer)
                 weights = prepared.change.weights.values()
@@ -127,6 +138,7 @@ class _Installation:
                     self._kept[layer] = prepared
                 del prepared, weights  # Their memory is free before the next layer is tried.
             advance()
+        # diffusers offloads a group of layers to one file, which can be written only now.
         for place in places.values():
             place.finish_staging(self._files)
 
@@ -142,11 +154,13 @@ class _Installation:
         """Makes the changes one by one, which frees each old weight before the next is made."""
         applier = ChangeApplier()
         for layer in self._converted_names_of:
+            # A change that `_try_layers` did not keep is worked out now.
             change, staged = self._kept.pop(layer) if layer in self._kept else self._prepare(layer)
             _apply(applier, layer, change)
+            # An offloaded layer got only placeholders. The offloader gets the real tensors.
             if staged is not None:
                 self._survey.places[layer].commit(staged)
-            del change, staged
+            del change, staged  # They must not hold memory while the next layer is prepared.
             advance()
 
 
@@ -175,6 +189,9 @@ def install(
     `weight_of` makes a converted weight from its name. It may raise, and may be called twice for
     one weight. `new_values` has new values for unquantized tensors, and `cache_scales` the KV-cache
     scales of each attention module. `plan` is read only for its functional operators.
+
+    It first tries every change, so a failure leaves the model as it was. It then changes the
+    layers, and sets up the operators, the KV caches and the model's methods.
     """
     # A script says which functional calls in one module's forward are quantized, and how.
     scripts = static_setup.scripts(plan, survey)

@@ -127,6 +127,7 @@ def listed_kind(cls: type) -> Kind | None:
 
 def kind_of(layer: nn.Module) -> Kind | None:
     """Returns the layer's kind, or None if it is no layer that can be converted."""
+    # The class, or a base of it, may be in `_KINDS`. If not, it can only be a module of experts.
     kind = listed_kind(type(layer))
     if kind is not None:
         return kind
@@ -137,7 +138,7 @@ def kind_of(layer: nn.Module) -> Kind | None:
     kind = TRANSPOSED_EXPERTS if attributes["is_transposed"] else EXPERTS
     if not attributes["has_gate"]:
         kind = kind._replace(weights=("up_proj", "down_proj"))
-    # A quantized weight is a property of the layer's class.
+    # Each weight has to exist: as a Parameter or, once quantized, as a property of the class.
     has_weights = [
         name in parameters_of(layer) or hasattr(type(layer), name) for name in kind.weights
     ]
@@ -168,6 +169,7 @@ def is_known_class(cls: type[nn.Module]) -> bool:
     """Whether we know what the class computes, so that our operators may stand in for it."""
     kind = listed_kind(cls)
     if kind is None:
+        # Only experts are left, which count if they run transformers' own forward.
         return hf.has_stock_experts_forward(cls)
     # A kind from `register_layer` has no operator of ours. Nor has the embedding, which we do know.
     is_registered_by_user = kind is not EMBEDDING and not kind.takes_inputs

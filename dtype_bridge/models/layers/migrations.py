@@ -95,7 +95,11 @@ def _child_names(weight: str) -> tuple[str, str]:
 def _weight_from_child(
     entry: LayerPlan, tensors: Mapping[str, Tensor], axis: Axis, dtype: torch.dtype
 ) -> QuantizedTensor:
-    """Returns the weight that a child's tensors make. It raises if they are of another plan."""
+    """Returns the weight that a child's tensors make. It raises if they are of another plan.
+
+    `entry` is the weight's plan, and `tensors` are the old child's, by name. `axis` is the axis or
+    axes along which it was quantized, and `dtype` is what it dequantizes to.
+    """
     scheme = entry.scheme
     assert isinstance(scheme, Scheme)
     # A child named its tensors "data_<format>" and "scale_<format>", with "_128x4" if swizzled.
@@ -167,30 +171,37 @@ def upgrade_layer(layer: nn.Module) -> None:
     """Moves the tensors of an unpickled layer out of its children.
 
     A child that tied layers share remembers what was made of it, so that they stay tied.
+
+    The old children are removed, and the layer gets a record and tensors for each weight, as if it
+    had just been converted. A folded batch norm's gain is divided out of the weight.
     """
     entries = _pickled_entries(layer)
     children = children_of(layer)
     gain = children.pop(_NORM).gain if _NORM in children else None
     weights: dict[str, StoredWeight] = {}
-    values: dict[str, Tensor] = {}
+    new_tensors: dict[str, Tensor] = {}
     applier = ChangeApplier()
     for weight_name, entry in entries.items():
         child, input_child = [children.pop(name, None) for name in _child_names(weight_name)]
-        rounded = _pickled_weight(layer, entry, child, input_child, gain)
-        stored = replace(record_for(entry, rounded), trainable=child.trainable)
+        # What the two children hold, and then the StoredWeight that describes it.
+        old_weight = _pickled_weight(layer, entry, child, input_child, gain)
+        stored = replace(record_for(entry, old_weight), trainable=child.trainable)
         # The empty tensor that holds the weight's dtype, and its input's static scales.
-        values |= side_tensors(stored, rounded)
-        if rounded.quantized is not None:
+        new_tensors |= side_tensors(stored, old_weight)
+        if old_weight.quantized is not None:  # A weight in a plain dtype has no codes.
+            # The first layer with this child makes the codes and scales, and leaves them on it.
             if child.upgraded is None:
-                child.upgraded = _Upgraded(stored, stored.held_tensors(rounded.quantized), applier)
+                child.upgraded = _Upgraded(
+                    stored, stored.held_tensors(old_weight.quantized), applier
+                )
             else:  # A tied layer has had the same child.
                 child.upgraded.stored.tie.is_shared = True
             # Tied layers take the first one's applier too, which gives them the same Parameters.
             first_stored, codes, applier = child.upgraded
             stored = stored.tied_to(first_stored)
-            values |= codes
+            new_tensors |= codes
         weights[weight_name] = stored
-    applier.apply(layer, change_of(layer, weights, values))
+    applier.apply(layer, change_of(layer, weights, new_tensors))
 
 
 def _pop_and_check_scheme(
@@ -233,29 +244,35 @@ def _upgraded_tensors(
     has_codes_if_quantized = bool(given) == (scheme is not None)
     if not (has_same_schemes and has_same_input_scales and has_codes_if_quantized):
         return None
+    # An old input scale, such as "scale", gets its present name and is held as integer bits.
     tensors = {stored.input_names[keyword]: as_integers(x) for keyword, x in input_tensors.items()}
     if scheme is None:  # The weight is unquantized, so the children had only the input's scales.
         return tensors
     try:
         q = _weight_from_child(entry, given, stored.axis, torch.float32)
-    except (KeyError, IndexError, ArgumentError):
+    except (KeyError, IndexError, ArgumentError):  # Their names, ranks or shapes do not fit.
         return None
     return tensors | stored.held_tensors(_unfolded(q, gain, entry))
 
 
 def upgrade_state(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | None:
-    """Rewrites a layer's part of a state dict. Returns why it does not fit the layer, if so."""
+    """Rewrites a layer's part of an old state dict, or returns why it does not fit the layer.
+
+    The keys of the old children, such as "fc.stored_weight.global_scale", are replaced in `state`
+    by those that the layer has now. `prefix` is "fc." there. It returns None if all fit.
+    """
     gain = _pop_prefixed(state, f"{prefix}{_NORM}.").get("gain")
     for weight_name, stored in stored_weights(layer).items():
-        given, input_tensors = [
+        weight_tensors, input_tensors = [
             _pop_prefixed(state, f"{prefix}{name}.") for name in _child_names(weight_name)
         ]
-        if not given and not input_tensors:  # It has no old children, so nothing is to rewrite.
+        if not weight_tensors and not input_tensors:  # It has no old children to rewrite.
             continue
+        # It is for the error, and is made now because the next call removes entries.
         given_summary = summary(
-            given | {f"input {name}": tensor for name, tensor in input_tensors.items()}
+            weight_tensors | {f"input {name}": tensor for name, tensor in input_tensors.items()}
         )
-        tensors = _upgraded_tensors(stored, given, input_tensors, gain)
+        tensors = _upgraded_tensors(stored, weight_tensors, input_tensors, gain)
         if tensors is None:
             scheme = stored.entry.scheme
             return (

@@ -104,15 +104,20 @@ class _State(OrderedDict[str, Any]):
     model: "weakref.ref[nn.Module]"
 
     def __missing__(self, key: str) -> Tensor:
-        """Returns the quantized weight of this name, also where peft has wrapped its layer."""
+        """Returns the quantized weight of this name, also where peft has wrapped its layer.
+
+        A key such as "fc.weight" is missing because the dict has that weight's codes and scales
+        instead. It gives the layer's own attribute, which is decoded when it is used. Any other
+        missing key raises KeyError.
+        """
         path, _, name = key.rpartition(".")
-        model = self.model()
+        model = self.model()  # The weak reference gives None once the model is gone.
         for layer_path in path, f"{path}.base_layer":  # peft moves a layer to `base_layer`.
             dtype_key = f"{layer_path}.{prefix_of(name)}dtype"  # As in "fc.stored_weight_dtype".
             is_converted = dtype_key in self
             if model is not None and is_converted:
                 layer = model.get_submodule(layer_path)
-                if isinstance(held(layer, name), StoredWeight):
+                if isinstance(held(layer, name), StoredWeight):  # Quantized, and not just cast.
                     return getattr(layer, name)
         raise KeyError(key)
 
@@ -165,11 +170,13 @@ def update_methods(model: nn.Module) -> None:
         if not methods and module is not model:
             continue
         is_quantized = _holds_quantized_weights(module)
+        # An override is an attribute of the instance, which hides the class's method.
         for method in methods:
             if is_quantized:
                 vars(module).setdefault(method.name, method(module))
             elif isinstance(vars(module).get(method.name), method):
                 del vars(module)[method.name]
+        # The hook is removed first, so that a second conversion does not register it twice.
         remove_state_dict_hook(module, read_unset_tensors)
         if is_quantized:
             module.register_state_dict_post_hook(read_unset_tensors)

@@ -46,12 +46,16 @@ def _moved_in_place(tensor: Tensor, transform: Transform) -> Tensor:
 
 
 def sparing_stored(layer: nn.Module, transform: Transform) -> Transform:
-    """Returns a transform that only moves codes and scales, and is `transform` for the rest."""
+    """Returns a transform that only moves codes and scales, and is `transform` for the rest.
+
+    `transform` is the function that `to` or `half` applies to each of a module's tensors.
+    """
     tensors = own_tensors(layer)
     treatments = {}  # By the id of each stored tensor.
     for stored in stored_weights(layer).values():
-        is_whole = not is_dtensor(tensors[stored.dtype_name])
-        keeps_tie = stored.tie.is_shared and is_whole
+        # Tied layers stay tied if their tensors move in place. Sharded ones are not moved so.
+        is_unsharded = not is_dtensor(tensors[stored.dtype_name])
+        keeps_tie = stored.tie.is_shared and is_unsharded
         for name in stored.tensor_names:
             treatments[id(tensors[name])] = _moved_in_place if keeps_tie else moved_only
         # The dtype tensor alone is cast, so that it follows the dtype of the model.

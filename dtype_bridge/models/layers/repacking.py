@@ -1,4 +1,8 @@
-"""Codes that a plan's scheme holds as they are, so that they are not rounded again."""
+"""Codes that a plan's scheme holds as they are, so that they are not rounded again.
+
+`stored` is a weight that is quantized already, and `entry` is the plan for what it is to become. A
+stack is one weight with a matrix for each expert.
+"""
 
 import torch
 from torch.nn import functional
@@ -23,17 +27,18 @@ def _integers_in(stored: QuantizedTensor, scheme: Scheme) -> QuantizedTensor | N
     old_format = format_of(stored.scheme.element)
     new_format = format_of(scheme.element)
     columns = stored.shape[-1]
-    levels = decode(unpack(as_bytes(stored.data), old_format.bits)[..., :columns], old_format.name)
+    # The codes are unpacked to one a byte, cut to the row's length, and decoded to float32.
+    values = decode(unpack(as_bytes(stored.data), old_format.bits)[..., :columns], old_format.name)
     if stored.zero_point is not None:
         zero_points = decode(as_bytes(stored.zero_point), old_format.name)
-        zero_points = zero_points.view(*levels.shape[:-1], -1)
+        zero_points = zero_points.view(*values.shape[:-1], -1)
         # A block of -1 is a whole row. Each column takes the zero point of its group.
         group_size = columns if scheme.block == (-1,) else scheme.block[0]
-        levels -= zero_points[..., torch.arange(columns, device=levels.device) // group_size]
-    if levels.min() < new_format.min or levels.max() > new_format.max:
+        values -= zero_points[..., torch.arange(columns, device=values.device) // group_size]
+    if values.min() < new_format.min or values.max() > new_format.max:
         return None
     padding = -columns % pack_size(new_format.bits)  # A row takes whole bytes.
-    data = pack(functional.pad(encode(levels, new_format.name), (0, padding)), new_format.bits)
+    data = pack(functional.pad(encode(values, new_format.name), (0, padding)), new_format.bits)
     return QuantizedTensor(data, stored.scale, scheme, shape=stored.shape)
 
 
@@ -56,6 +61,7 @@ def _mxfp4_in_nvfp4(
     amax = stored.dequantize(torch.float32).abs().amax((-2, -1))  # Of each matrix in a stack.
     if stored.axis != in_axis or not amax.isfinite().all():
         return None
+    # Layers that share a global scale all take it from the range of their whole group.
     if shared is not None:
         low, high = shared
         amax = torch.full_like(amax, max(-low, high))
@@ -85,7 +91,9 @@ def repacked(
     """Returns a matrix or a stack in its entry's scheme with the same values, or else None.
 
     The schemes must be equal, or MXFP4 and NVFP4, or integers with the same groups. `shared` is the
-    range of the layer's group, all of which is in MXFP4.
+    range of the layer's group, all of which is in MXFP4. None means that the weight has to be
+    rounded anew. A convolution's weight and a meta tensor always give None, and so does an entry
+    with a rotation or a scale rule.
     """
     scheme = entry.scheme
     assert isinstance(scheme, Scheme)
@@ -110,5 +118,5 @@ def repacked(
     has_inputs_last = entry.in_axis % stored.ndim == stored.ndim - 1
     if has_inputs_last:
         return _integers_in(stored, scheme)
-    transposed = _integers_in(stored.mT, scheme)
+    transposed = _integers_in(stored.mT, scheme)  # It needs the blocks along the last axis.
     return None if transposed is None else transposed.mT

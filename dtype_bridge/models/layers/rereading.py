@@ -1,4 +1,7 @@
-"""Has an offloaded layer's backward pass read its codes again, so that none are kept for it."""
+"""Has an offloaded layer's backward pass read its codes again, so that none are kept for it.
+
+A stored tensor is one that converting added to the layer, such as its codes or scales.
+"""
 
 import contextlib
 from typing import NamedTuple
@@ -23,7 +26,7 @@ def rereading(layer: nn.Module) -> contextlib.AbstractContextManager[object]:
     It saves the tensor's name, and backward reads it again. The context does nothing if the layer
     is not offloaded, or under activation checkpointing, whose own hooks it would hide.
     """
-    place = offloading.offload_place_of(layer)
+    place = offloading.offload_place_of(layer)  # It reads the offloaded tensors by name.
     if place is None or has_saved_tensor_hooks():
         return contextlib.nullcontext()
     tensors = own_tensors(layer)
@@ -48,6 +51,7 @@ def rereading(layer: nn.Module) -> contextlib.AbstractContextManager[object]:
         if isinstance(packed, Tensor):
             return packed
         name, outline, device = packed
+        # The tensor is read again, and viewed with the dtype, shape and strides that were saved.
         stored = place.read(name).to(device).view(outline.dtype)
         return stored.as_strided(outline.shape, outline.stride())
 

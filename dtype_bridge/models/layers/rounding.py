@@ -75,7 +75,11 @@ class SharedRanges:
         return self._members[self._layers[name].group]
 
     def of(self, name: str) -> Range | None:
-        """Returns the range of a layer's group, or None if it shares no scale."""
+        """Returns the range of a layer's group, or None if it shares no scale.
+
+        The range is the least and the greatest of all the group's weights, after any rotation. It
+        is computed once for each group.
+        """
         entry = self._layers[name]
         # `can_be_static` says that a scheme has a scale for the whole tensor, as FP8 and NVFP4 do.
         has_tensor_scale = isinstance(entry.scheme, Scheme) and can_be_static(entry.scheme)
@@ -84,7 +88,7 @@ class SharedRanges:
         if entry.group not in self._ranges:
             spans = []
             for member in self._members[entry.group]:
-                with naming(shown(member)):
+                with naming(shown(member)):  # An error then starts with the layer's name.
                     spans.append(extremes(_as_held(self._values(member), self._layers[member])))
             lows, highs = zip(*spans, strict=True)
             self._ranges[entry.group] = min(lows), max(highs)
@@ -100,13 +104,16 @@ def rounded(
 ) -> QuantizedTensor:
     """Quantizes a weight as its entry says, by GPTQ if it is given a Hessian.
 
-    `shared` is the range of the layer's group. `headroom` raises the group's global scale, as GPTQ
-    needs.
+    `shared` is the least and the greatest weight of the layers that share this one's tensor-level
+    scale, or None if it has its own. `headroom` makes a shared global scale larger, so that GPTQ
+    can raise the block scales under it. `hessian` is X^T X for the layer's inputs X, before any
+    rotation.
     """
     scheme = entry.scheme
     rule = entry.scale_rule
     assert isinstance(scheme, Scheme)
     extremes(values)  # Refuses NaN and infinity.
+    # These keywords of `quantize` fix the shared scale: {"global_scale": ...} for NVFP4.
     scale_arguments: dict[str, Any] = {}
     if shared is not None:
         # With blocks, the scale rule is for the block scales and not for the shared one.
@@ -114,10 +121,10 @@ def rounded(
         scale_arguments = fixed_scales(scheme, shared, shared_scale_rule)
     if headroom and "global_scale" in scale_arguments:
         scale_arguments["global_scale"] *= HEADROOM
-    held_values = _as_held(values, entry)
+    held_values = _as_held(values, entry)  # Rotated or split into groups, if the entry says so.
     if hessian is not None and entry.held_groups > 1:  # A grouped transposed convolution.
         return _gptq_by_group(held_values, entry, hessian)
-    if hessian is not None:  # Rotating the inputs rotates both of its axes.
+    if hessian is not None:  # Both its axes are inputs. `rotated` does nothing with no rotation.
         hessian = rotated(rotated(hessian, entry.rotate), entry.rotate, axis=-2)
     axis = entry.axis(scheme)
     q = quantize(
@@ -129,4 +136,4 @@ def rounded(
         hessian=hessian,
         **scale_arguments,
     )
-    return q._with(dtype=values.dtype)
+    return q._with(dtype=values.dtype)  # A rotation has made the values float32.

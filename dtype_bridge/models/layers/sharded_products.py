@@ -60,9 +60,14 @@ def sharded_product(
     bias: Tensor | None,
     weight: CutMatrix,
 ) -> Tensor:
-    """Returns a linear layer's output. `multiply` takes this rank's part of the input and bias."""
+    """Returns a linear layer's output. `multiply` takes this rank's part of the input and bias.
+
+    `x` is [..., inputs]. If the weight is cut along its inputs, so is `x`, and the output is a
+    partial sum. Otherwise each rank multiplies the whole of `x`.
+    """
     from torch.distributed.tensor import Partial
 
+    # For each axis of the mesh, find how x has to be cut, and what its gradient is there.
     input_placements = []
     gradient_placements = []
     is_partial_sum = False

@@ -51,7 +51,11 @@ if TYPE_CHECKING:
 def cuts_fall_on(
     unit: int, size: int, axis: int, mesh: "DeviceMesh", placements: Sequence["Placement"]
 ) -> bool:
-    """Whether every rank's part of an axis of this size begins at a multiple of `unit`."""
+    """Whether every rank's part of an axis of this size begins at a multiple of `unit`.
+
+    `placements` says how the tensor is cut along each dimension of `mesh`. Two ranks that share 128
+    values begin at 0 and 64, so a unit of 32 fits, and one of 128 does not.
+    """
     # Into how many parts each cut divides this axis. One cut is among the ranks. A fused gate and
     # up projection is first cut into 2 runs, and each rank gets a slice of both.
     part_counts: list[int] = []
@@ -103,6 +107,9 @@ def sharding_for(
     """Returns the record of this cut of a weight, or raises if it falls inside a block.
 
     It looks at no shard, so every rank raises alike.
+
+    It also raises for a cut of anything but a matrix or a stack of experts. A cut inside a tile is
+    allowed, and the record's `splits_tiles` notes it.
     """
     cut_axes = sorted({axis for axis in map(axis_cut_by, placements) if axis is not None})
     is_matrix_or_stack = len(entry.shape) == 2 + entry.batch_dims
@@ -114,14 +121,14 @@ def sharding_for(
     splits_tiles = False
     for axis in cut_axes:
         size = entry.shape[axis]
-        unit = _unit_along(entry, axis)
+        unit = _unit_along(entry, axis)  # This many values have to stay on one rank.
         if not cuts_fall_on(unit, size, axis, mesh, placements):
             raise ArgumentError(
                 f"{shown(entry.module)} cannot be sharded: cutting the {size} values of axis "
                 f"{axis} among {mesh.size()} ranks falls inside a block of {unit}. Use fewer ranks "
                 "or a scheme with smaller blocks, or skip the layer."
             )
-        if entry.is_swizzled and axis >= entry.batch_dims:
+        if entry.is_swizzled and axis >= entry.batch_dims:  # No tile spans two experts.
             # This many of the weight's values along the axis have their scales in one tile.
             tile_size = TILE_ROWS
             if axis == entry.in_axis:
@@ -154,7 +161,8 @@ def _held_axis(stored: StoredWeight, name: str, ndim: int, axis: int) -> int | N
     # Codes and scales are held with the weight's axes in `stored.order`.
     if name == stored.names.data:
         return stored.order.index(axis)
-    if ndim < len(stored.order):  # With fewer axes than the weight, it has a scale for each expert.
+    # With fewer axes than the weight, it is a scale for each expert, and is cut only with those.
+    if ndim < len(stored.order):
         return axis if axis < ndim else None
     # Scales or zero points stay whole if one spans the axis, or if the cut falls inside a tile.
     is_tiled_axis = name.endswith(SWIZZLED) and axis >= stored.entry.batch_dims
@@ -204,6 +212,7 @@ def follow_cut(layer: nn.Module, name: str, parameter: "DTensor") -> None:
     scales may need another cut: a scale per row stays whole when the rows are split, for example.
     """
     for weight_name, stored in stored_weights(layer).items():
+        # A weight in a plain dtype keeps its own name, and only has its cut recorded.
         if name == weight_name or name in stored.tensor_names:
             note_cut(layer, weight_name, parameter)
         if name not in stored.tensor_names:
@@ -213,6 +222,7 @@ def follow_cut(layer: nn.Module, name: str, parameter: "DTensor") -> None:
         if list(parameter.placements) != placements:
             recut = distributed(parameter.full_tensor(), parameter.device_mesh, placements)
             parameter = nn.Parameter(recut, requires_grad=False)  # type: ignore[assignment]
+        # Stored tensors take no gradient, even after `requires_grad_(True)`.
         freeze(parameter)  # type: ignore[arg-type]
     parameters_of(layer)[name] = parameter  # type: ignore[assignment]
 
@@ -232,6 +242,7 @@ def _local_swizzled_scales(stored: StoredWeight, sharding: Sharding, all_tiles: 
     It is for a cut that falls inside a tile: it unswizzles the scales, cuts and swizzles them.
     """
     entry = stored.entry
+    # The shape of the unswizzled scales, in the weight's order of axes: [N, K / 32] in MXFP8.
     scale_counts = [
         ceil_div(size, extent)
         for size, extent in zip(entry.shape, _block_sizes(entry), strict=True)
@@ -253,6 +264,9 @@ def local_weight(
     """Returns this rank's part of a quantized weight, given the layer's own tensors.
 
     Raises if FSDP holds it in shards now.
+
+    An unsharded weight is returned whole. `dtype` is what the result dequantizes to, by default the
+    layer's.
     """
     if is_cut_by_fsdp(stored, tensors):
         raise ArgumentError(

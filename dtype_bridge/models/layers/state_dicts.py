@@ -48,7 +48,7 @@ def _with_layers_swizzling(
     inputs, so another plan may give the other layout. If the two differ in any other way, or not at
     all, `given` is returned as it is.
     """
-    names = stored.names
+    names = stored.names  # Of the codes and scales, or None for a weight in a plain dtype.
     scheme = stored.entry.scheme
     if names is None or not (isinstance(scheme, Scheme) and can_swizzle(scheme)):
         return given
@@ -125,6 +125,7 @@ def _accept_own_checkpoint(
     dtype_holder = layer_tensors[stored.dtype_name]  # It is offloaded or sharded if the codes are.
     if dtype_holder.is_meta or is_dtensor(dtype_holder):
         return False
+    # What saving the layer now would write, by key. `state` has to have the same bits.
     expected = _checkpoint_tensors(stored, layer_tensors, weight_key)
     for key, tensor in expected.items():
         if key not in state or not torch.equal(as_bytes(state[key]).cpu(), as_bytes(tensor).cpu()):
@@ -158,6 +159,7 @@ def _fit_stored_tensors(
 
     has_codes_or_scales = any(name != stored.dtype_name for name in given)
     if has_codes_or_scales:
+        # The scales are swizzled or unswizzled, if that is all that differs.
         given = _with_layers_swizzling(stored, given, own)
         if summary(given) != summary(own):  # The names or the shapes differ.
             return (
@@ -186,6 +188,7 @@ def fit_to_layer(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | 
                 f"{prefix}{weight_name} is not the weight that this checkpoint has. Load the "
                 "checkpoint with checkpoints.load."
             )
+        # Only a quantized weight has `names`, and its own state has no key such as "fc.weight".
         if stored.names is not None and prefix + weight_name in state:
             return (
                 f"{prefix}{weight_name} is quantized, and the state dict has it unquantized. "

@@ -76,6 +76,7 @@ def scripts(plan: Plan, survey: Survey) -> list[Script]:
     """
     operators_by_caller: dict[str, dict[str, OperatorPlan]] = defaultdict(dict)
     for name, entry in plan.operators.items():
+        # An operator with no scheme for its inputs stays unquantized.
         if entry.activations is not None:
             with naming(name):
                 _check_operator(name, entry, plan)
@@ -90,13 +91,18 @@ def scripts(plan: Plan, survey: Survey) -> list[Script]:
 
 
 def set_up(survey: Survey, module_scripts: list[Script]) -> None:
-    """Gives modules their scripts and scales, and hooks that mark their children's calls."""
+    """Gives modules their scripts and scales, and hooks that mark their children's calls.
+
+    If there is any script, every module gets the hooks, since any may be called from a scripted
+    one. Otherwise only converted layers in an nn.TransformerEncoderLayer do.
+    """
     for script in module_scripts:
         module = survey.modules[script.module]
+        # Each operator gives a row of [scale, zero point] for each of its inputs.
         rows = [scale_rows(entry) for entry, _ in script.operators.values()]
         # The module's forward runs under the script from now on, with these scales as a buffer.
         scripted(module, script, torch.cat(rows).to(survey.device_of(script.module)))
-    for module, (first_name, *_) in survey.aliases.items():
+    for module, (first_name, *_) in survey.aliases.items():  # Each module once, with its names.
         # nn.TransformerEncoderLayer has a fast path that reads its children's weights without
         # calling them. Any hook on a child turns that path off.
         parent = survey.modules[parent_of(first_name)]

@@ -168,6 +168,8 @@ class StoredWeight:
         """Returns the codes and scales as the integers that they are held as.
 
         Their axes are in the weight's order, and swizzled scales are flat for each matrix.
+
+        The list has the codes, the scales, and then any global scale or zero points.
         """
         names = self.names
         assert names is not None
@@ -179,9 +181,9 @@ class StoredWeight:
             held = tensors[name]
             if name.endswith(SWIZZLED):
                 leaves.append(held.flatten(-2))
-            elif held.dim():  # A Parameter. A scale with no axis is a buffer.
+            elif held.dim():
                 leaves.append(self._in_weights_order(held))
-            else:  # Offloading moves a layer's Parameters, and leaves its buffers where they are.
+            else:  # A scalar is a buffer, which offloading leaves behind, so it follows the codes.
                 leaves.append(held if held.device == data.device else held.to(data.device))
         return leaves
 
@@ -196,6 +198,9 @@ class StoredWeight:
 
         With `for_operator`, the codes and scales stay the integers that they are held as. Only one
         of our operators, in a graph that is being traced, can take such a result.
+
+        `tensors` are the layer's own, by name. `dtype` is what the result dequantizes to, by
+        default the dtype that the unconverted weight would have.
         """
         scheme = self.entry.scheme
         assert self.names is not None and isinstance(scheme, Scheme)
@@ -206,6 +211,7 @@ class StoredWeight:
         has_image_axes = leaves[0].dim() > 3  # Only then may the original have been channels-last.
         if has_image_axes:
             memory_format = getattr(torch, self.memory_format)
+            # The weight's format, and then that of an unbatched image, which a weight is not.
             links = Links(source_formats=(memory_format, torch.contiguous_format))
         spec = QuantizedSpec(
             scheme,
@@ -216,7 +222,7 @@ class StoredWeight:
         )
         if for_operator:
             return for_operators_alone(spec, leaves, links)
-        return from_leaves(spec, iter(leaves), links)
+        return from_leaves(spec, iter(leaves), links)  # It views the integers as their own dtypes.
 
     def decoded(self, q: QuantizedTensor) -> Tensor:
         """Returns the values of the weight, or of a shard, as the ordinary layer holds them."""
@@ -237,6 +243,7 @@ class StoredWeight:
         # Each matrix gets its scales swizzled on its own, or with None, they are unswizzled.
         q = with_scale_tiles(q, q.ndim - 2 if is_swizzled else None)
         held = {}
+        # A field of `q`, such as "scale", and the layer's name for it, or None if it has none.
         for part_name, name in self.names._asdict().items():
             if name is None:
                 continue

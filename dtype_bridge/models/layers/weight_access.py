@@ -70,13 +70,14 @@ def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
         tensors = {name: tensors[name].detach() for name in stored.tensor_names}
     # This empty tensor has the weight's dtype, and is moved and sharded with the codes.
     dtype_holder = tensors[stored.dtype_name]
+    # FSDP's shards are gathered into the whole weight. Under tensor parallelism alone, each rank
+    # decodes its own part.
     must_be_gathered = is_cut_by_fsdp(stored, tensors)
     sharding = None if must_be_gathered else stored.sharding
 
     offload_place = offloading.offload_place_of(layer)  # None unless the layer is offloaded.
-    device = (
-        dtype_holder.device if offload_place is None else offload_place.device
-    )  # peft puts adapters there.
+    # An offloaded weight reports the device that it runs on, since peft puts its adapters there.
+    device = dtype_holder.device if offload_place is None else offload_place.device
     decode: Callable[[], Tensor]
     if offload_place is not None:
         decode = functools.partial(_offloaded_values, stored, offload_place)
@@ -86,7 +87,7 @@ def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
         decode = functools.partial(_own_values, stored, tensors)
 
     if is_traced():
-        values = traced_copy(decode())
+        values = traced_copy(decode())  # Under torch.compile, a write to it is an error.
     else:
         meta_weight = torch.empty(
             stored.shape if sharding is None else sharding.local_shape,
@@ -108,15 +109,20 @@ def quantized_weight(layer: nn.Module, name: str = "weight") -> QuantizedTensor:
     """
     if not isinstance(layer, nn.Module):
         raise ArgumentError(f"quantized_weight takes a layer, not a {type(layer).__name__}.")
-    quantized = {weight: stored for weight, stored in stored_weights(layer).items() if stored.names}
-    if name not in quantized:
+    # A weight that was only cast to a plain dtype has no `names` of codes and scales.
+    quantized_records = {
+        weight: stored for weight, stored in stored_weights(layer).items() if stored.names
+    }
+    if name not in quantized_records:
         way_out = "Call models.convert, and pass the layer itself."
-        if quantized:
-            way_out = f"It has {' and '.join(map(repr, quantized))}."
+        if quantized_records:
+            way_out = f"It has {' and '.join(map(repr, quantized_records))}."
         raise ArgumentError(f"This {type(layer).__name__} has no quantized {name!r}. {way_out}")
-    stored = quantized[name]
+    stored = quantized_records[name]
+    # `_linked(is_copy=True)` marks a tensor as a copy, so that it refuses writes.
     if (place := offloading.offload_place_of(layer)) is not None:
         return _offloaded_weight(stored, place)._linked(is_copy=True)
     q = local_weight(stored, own_tensors(layer))
+    # If a shard ends inside a tile of swizzled scales, this rank's scales were swizzled anew.
     has_copied_scales = stored.sharding is not None and stored.sharding.splits_tiles
-    return q._linked(is_copy=True) if has_copied_scales else q  # A copy refuses writes.
+    return q._linked(is_copy=True) if has_copied_scales else q

@@ -118,13 +118,13 @@ class Exporter:
             raise ArgumentError(f"torch.onnx.export cannot write {element.name}. {_USE_OURS}")
         scaled = x if fixed is None else x / fixed.scale
         if element.kind == "float":  # E4M3 is the only float among the plain elements.
-            codes = scaled.clamp(element.min, element.max).to(torch.float8_e4m3fn).float()
+            rounded = scaled.clamp(element.min, element.max).to(torch.float8_e4m3fn).float()
         elif fixed is None or fixed.zero_point is None:
-            codes = scaled.round().clamp(element.min, element.max)
-        else:
-            codes = (scaled.round() + fixed.zero_point).clamp(element.min, element.max)
-            codes = codes - fixed.zero_point
-        return codes if fixed is None else codes * fixed.scale
+            rounded = scaled.round().clamp(element.min, element.max)
+        else:  # The zero point shifts the range that is clamped to, and is taken off again.
+            rounded = (scaled.round() + fixed.zero_point).clamp(element.min, element.max)
+            rounded = rounded - fixed.zero_point
+        return rounded if fixed is None else rounded * fixed.scale
 
     def in_own_nodes(
         self, x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None

@@ -69,6 +69,9 @@ def linear(layer: Any, stored: StoredWeight, x: Tensor) -> Tensor:
     """Returns the output of a converted linear layer.
 
     The product reads the weight's DequantizeLinear directly, as runtimes need to fuse them.
+
+    The input is rotated, quantized and dequantized if the plan says so. A rotated weight stays so,
+    since the two rotations cancel in the product.
     """
     check_exportable(stored)
     entry = stored.entry

@@ -32,6 +32,7 @@ def _scale_of_tensor(x: Tensor, scheme: Scheme) -> FixedScale:
     """Returns the dynamic scale of a whole tensor, or its global scale, and any zero point."""
     element = format_of(scheme.element)
     if scheme.global_scale:
+        # The largest value is to get the largest code under the largest block scale.
         largest_scaled_code = element.max * format_of(scheme.scale).max
         return FixedScale(_one_if_zero(x.abs().max() / largest_scaled_code))
     if not scheme.zero_point:
@@ -39,6 +40,7 @@ def _scale_of_tensor(x: Tensor, scheme: Scheme) -> FixedScale:
     # Rounding the zero point shifts the range. If the scheme's default scale rule is "up", `spare`
     # is 1: a step is left unused, half at each end, so that nothing clips. Otherwise it is 0.
     spare = spare_steps(element, scale_rule_for(scheme, None))
+    # The range always includes 0, so that 0 has an exact code.
     low = x.min().clamp(max=0)
     high = x.max().clamp(min=0)
     scale = _one_if_zero((high - low) / (element.max - element.min - spare))
@@ -91,7 +93,10 @@ def scaled_rows(x: Tensor, scheme: Scheme) -> ScaledRows:
 
 
 def _rounded_in_blocks(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None) -> Tensor:
-    """Rounds x with a scale for each row or each block along an axis."""
+    """Rounds x with a scale for each row or each block along an axis.
+
+    It returns the dequantized values. `fixed` is the scheme's global scale, if it has one.
+    """
     (block,) = scheme.block
     if block == -1:  # A whole row.
         codes, scales = _quantized_along(x, scheme, axes_of(axis), fixed)
@@ -99,8 +104,10 @@ def _rounded_in_blocks(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale 
     (block_axis,) = axes_of(axis)
     rows = x.movedim(block_axis, -1)
     size = rows.shape[-1]
+    # [..., size] is padded with zeros to whole blocks, and becomes [..., blocks, block].
     blocks = functional.pad(rows, (0, -size % block)).unflatten(-1, (-1, block))
     codes, scales = _quantized_along(blocks, scheme, (-1,), fixed)
+    # The values are joined into rows again, and lose the padding.
     return (codes * scales).flatten(-2)[..., :size].movedim(-1, block_axis)
 
 
@@ -117,6 +124,7 @@ def rounded(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None) -> 
         fixed = _scale_of_tensor(values, scheme)
     if not scheme.block:
         return exporter.current().nearest(values, format_of(scheme.element), fixed).to(x.dtype)
+    # An exporter may have a runtime's own operators for these blocks. If not, it gives None.
     from_custom_nodes = exporter.current().in_own_nodes(values, scheme, axis, fixed)
     if from_custom_nodes is not None:
         return from_custom_nodes.to(x.dtype)

@@ -218,6 +218,10 @@ def choose(
 
     `reserved` has the layers that are converted only on request, such as embeddings. From weakest
     to strongest, a layer's choice comes from `default`, `reserved`, `overrides` and `skip`.
+
+    `default` is the choice for a layer that nothing else names. `skip` is one pattern or several,
+    and `overrides` maps patterns to a scheme, a dict of options or None. Each returned pattern
+    records whether it matched, for `report`.
     """
     if not isinstance(overrides, Mapping):
         raise ArgumentError(f"overrides maps patterns to schemes, but is {overrides!r}.")
@@ -225,7 +229,7 @@ def choose(
     skip_patterns = patterns(skip)
     override_patterns = patterns(list(overrides))
 
-    # By default, a layer that has a bias is not rotated.
+    # vLLM cannot rotate a layer that has a bias, so the default leaves those unrotated.
     biased = served_with_bias(survey) if default.get("rotate") else set()
     unrotated_default = default | {"rotate": None}
     choices = {name: unrotated_default if name in biased else default for name in survey.layers}
@@ -234,10 +238,11 @@ def choose(
     overridden: dict[str, Choice] = {}  # A later override replaces an earlier one.
     for pattern in override_patterns:
         with naming(f"The override for {pattern}"):
-            choice_without_bias = _overridden(default, overrides[pattern.given])
-            choice_with_bias = _overridden(unrotated_default, overrides[pattern.given])
+            choice_if_unbiased = _overridden(default, overrides[pattern.given])
+            choice_if_biased = _overridden(unrotated_default, overrides[pattern.given])
         for name in _layers_to_override(selection, pattern, reserved):
-            choice = choice_with_bias if name in biased else choice_without_bias
+            choice = choice_if_biased if name in biased else choice_if_unbiased
+            # An override of None leaves the layer alone.
             overridden[name] = choice if choice["scheme"] else {"reason": SKIPPED}
     # An override for a layer also holds for the layers tied to it, unless they have their own.
     for name, choice in overridden.items():
@@ -245,6 +250,7 @@ def choose(
             if holder in choices:
                 choices[holder] = overridden.get(holder, choice)
 
+    # `skip` comes last. It covers the modules that it matches, and all the layers below them.
     skipped = {name for pattern in skip_patterns for name in selection.named(pattern)}
     for name in selection.covered(skipped):
         choices[name] = {"reason": SKIPPED}
@@ -259,6 +265,7 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
     """
     entry = survey.layers[name]
     layer = survey.layer(name)
+    # The layer cannot be converted, or no scheme was chosen for it.
     if entry.reason or not choice.get("scheme"):
         reason = entry.reason or choice.get("reason") or SKIPPED
         # If the model was converted before, this is the entry that the weight got then.
@@ -271,7 +278,7 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
     is_plain_dtype = not isinstance(choice["scheme"], Scheme)
     if is_only_read and is_plain_dtype:
         return replace(entry, reason="MultiheadAttention needs it in its own dtype")
-    kind = kind_of(layer)
+    kind = kind_of(layer)  # Its `takes_inputs` says whether we run the layer's product ourselves.
     if is_only_read or kind is None or not kind.takes_inputs:
         choice = choice | {"activations": None, "rotate": None}
     decided = replace(entry, **choice)
@@ -294,6 +301,7 @@ def _unconverted_sharers(survey: Survey, name: str, layers: dict[str, LayerPlan]
     sharers = [holder for holder in survey.tie(name) if not is_converted(holder)]
     if entry.is_quantized:
         return sharers
+    # The layer gets a plain dtype, so the holders of its bias and other parameters count too.
     for parameter in parameters_of(survey.layer(name)).values():
         if parameter is None:
             continue
@@ -426,5 +434,6 @@ def report(
             "models.register_layer adds a kind of layer."
         )
     for note in notes:
+        # Level 4 is the user's call of `models.plan`.
         warnings.warn(note, stacklevel=4)
     return tuple(notes)

@@ -51,7 +51,11 @@ class DiskNames:
     """
 
     def __init__(self, model: nn.Module, splits_experts: bool = False) -> None:
-        """With `splits_experts`, stacks are split even where transformers cannot join them."""
+        """Finds the model inside its wrappers, and the transforms that load and save it.
+
+        `splits_experts` names each stack by its experts' Linears on disk, even where transformers
+        cannot join those again.
+        """
         self.splits_experts = splits_experts
         self.model = unwrapped(model)
         # Either peft wraps the model, or `add_adapter` has put adapters in it.
@@ -59,9 +63,10 @@ class DiskNames:
         # peft has the model at `base_model.model`, or at `base_model` if it learns a prompt.
         paths = (path for path, module in uncompiled(model).named_modules() if module is self.model)
         self._peft_prefix = f"{next(paths, '')}."
+        # The attribute under which a transformers model has its base model, such as "model".
         self.prefix: str = getattr(self.model, "base_model_prefix", "")
-        self._transforms = hf.weight_transforms(self.model)
-        self._reverse = hf.reversed_transforms(self._transforms)
+        self._transforms = hf.weight_transforms(self.model)  # From disk to memory.
+        self._reverse = hf.reversed_transforms(self._transforms)  # From memory to disk.
 
     @property
     def has_stacks(self) -> bool:
@@ -131,12 +136,14 @@ class DiskNames:
         stays stacked.
         """
         module, _, weight = name.rpartition(".")
+        # The names of one expert's Linears, such as ["gate_proj", "up_proj"].
         parts = hf.expert_parts(self.reverse_converter(name))
         if parts is None:  # transformers itself does not split this stack.
             is_llama4 = hf.LLAMA4_EXPERTS_CLASS.endswith(f".{original_class(experts).__name__}")
             # It is false if the gate and up projections are interleaved, and not side by side.
             is_concatenated = getattr(experts, "is_concatenated", True)
             can_be_split = is_concatenated and not getattr(experts, "has_bias", False)
+            # Llama 4's stacks are always split, and others only on request and if they can be.
             if not (is_llama4 or (self.splits_experts and can_be_split)):
                 return None
             parts = list(_USUAL_PARTS.get(weight, (weight,)))
@@ -172,13 +179,16 @@ class DiskNames:
         stems = [*map(parent_of, self._possible_on_disk(f"{module}.0")), module]
         if layers_on_disk:  # "mlp.experts.*.up_proj" has the stem "mlp.experts".
             stems.insert(0, layers_on_disk[0].partition(".*.")[0])
+        # Each stem is paired with each part, whether that is its name on disk or the usual one.
         usual_parts = _USUAL_PARTS.get(weight, (weight,))
         parts_on_disk = [layer.rpartition(".")[2] for layer in layers_on_disk]
         parts = dict.fromkeys([*parts_on_disk, *usual_parts])
         usual_layers = [f"{stem}.*.{part}" for stem in stems for part in parts]
-        first_expert = [layer.replace("*", "0") for layer in (*layers_on_disk, *usual_layers)]
+        first_experts_layers = [
+            layer.replace("*", "0") for layer in (*layers_on_disk, *usual_layers)
+        ]
         stack_on_disk = self.on_disk(name).removesuffix(".weight")
-        return [*first_expert, stack_on_disk, *stems]
+        return [*first_experts_layers, stack_on_disk, *stems]
 
     def spellings(self, name: str, experts: nn.Module | None = None) -> list[str]:
         """Returns the names that a config may give this weight's layer, the one on disk first.
@@ -191,6 +201,7 @@ class DiskNames:
         else:
             names = self._stack_spellings(name, experts)
         if "language_model" not in module:  # A multimodal checkpoint may hold it as its text model.
+            # "model.fc" is then "language_model.model.fc" or "model.language_model.fc".
             in_text_model = [spelling.removeprefix("model.") for spelling in names]
             names += [f"language_model.{spelling}" for spelling in names]
             names += [f"model.language_model.{spelling}" for spelling in in_text_model]

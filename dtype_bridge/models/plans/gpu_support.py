@@ -59,8 +59,13 @@ def _meta(entry: LayerPlan, shape: Sequence[int]) -> Tensor:
 
 
 def _prepared_input(entry: LayerPlan, shape: Sequence[int]) -> tuple[Operand, Cost]:
-    """Returns the input as the layer hands it to its operator, and what making it costs."""
+    """Returns the input as the layer hands it to its operator, and what making it costs.
+
+    `shape` is the input's. It is cast to the compute dtype, and is rotated and quantized if the
+    entry says so.
+    """
     x = torch.empty(shape, dtype=entry.dtype, device="meta")
+    # Placeholders for the static scales. The list stays empty for dynamic ones.
     static_scales = []
     if entry.activations is not None and entry.is_static:  # Calibration has fixed the scale.
         # The scale, and the zero point if the scheme has one.
@@ -82,7 +87,10 @@ def _prepared_input(entry: LayerPlan, shape: Sequence[int]) -> tuple[Operand, Co
 
 
 def _graph_of_product(entry: LayerPlan, x: Operand) -> Graph:
-    """Returns the graph that a Linear, a Conv1D or a stack of experts runs."""
+    """Returns the graph that a Linear, a Conv1D or a stack of experts runs.
+
+    `x` is the prepared input, [rows, inputs]. The weight and any bias are made on the meta device.
+    """
     w: Operand = _meta(entry, entry.shape)
     if isinstance(entry.scheme, Scheme):
         axis = entry.axis(entry.scheme)
@@ -148,7 +156,10 @@ def _support_of(entry: LayerPlan, gpu: object, rows: int) -> Support:
 
 
 def of_layers(layers: Mapping[str, LayerPlan], gpu: object, rows: int) -> SupportTable:
-    """Returns how the GPU runs each converted layer."""
+    """Returns how the GPU runs each converted layer.
+
+    `gpu` is the GPU to check for, and `rows` is how many rows of input each matrix gets.
+    """
     if type(rows) is not int or rows < 1:
         raise ArgumentError(f"rows is a whole number from 1 up, not {rows!r}.")
     support_of = functools.cache(functools.partial(_support_of, gpu=gpu, rows=rows))

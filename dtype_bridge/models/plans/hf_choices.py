@@ -23,7 +23,10 @@ def _never_quantized(recipe: HfQuantization, model: nn.Module) -> list[str]:
 
 
 def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choice], list[str]]:
-    """Returns each layer's choice, and the config's targets that the model lacks."""
+    """Returns each layer's choice, and the config's targets that the model lacks.
+
+    A target is a module that the config names in full, such as "model.layers.0.mlp.up_proj".
+    """
     disk_names = DiskNames(survey.model)
     never_quantized = _never_quantized(recipe, disk_names.model)
     is_multimodal = any(name.endswith("language_model") for name in survey.modules)
@@ -47,6 +50,8 @@ def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choic
         if is_exempt(name):
             choices[name] = {"reason": IGNORED.reason}
             continue
+        # A config may also pick layers by class, so it is given the names of this one's and its
+        # bases.
         classes = [cls.__name__ for cls in original_class(survey.layer(name)).__mro__]
         if survey.layers[name].batch_dims:  # To a config, each expert is a Linear.
             classes.append("Linear")

@@ -92,6 +92,7 @@ def _obstacle(layer: nn.Module, weight: nn.Parameter | StoredWeight | None, kind
     for name in attributes - {*stored_names(layer)}:
         if name.startswith(prefixes):
             return f"it has an attribute {name} of its own"
+    # An nn.Embedding with `max_norm` renormalizes the rows that it looks up, in place.
     return "max_norm rewrites its weight" if getattr(layer, "max_norm", None) else ""
 
 
@@ -178,6 +179,7 @@ class Survey:
             if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks and no class.
                 self.aliases[module].append(name)
         self.model = model
+        # The paths of the Hugging Face models in it, which may include the root.
         self._hf_models = {
             name
             for name, module in self.modules.items()
@@ -185,10 +187,11 @@ class Survey:
         }
         self.layers: dict[str, LayerPlan] = {}
         self.holders: dict[int, list[str]] = defaultdict(list)  # By each weight's identity.
-        self._counted: set[int] = set()
-        # A module that has several names goes by the first.
+        self._counted: set[int] = set()  # The ids of the tensors whose bytes are counted already.
+        # This fills `layers` and `holders`. A module that has several names goes by the first.
         for module, (name, *_) in self.aliases.items():
             self._add_module(name, module)
+        # The parameters and buffers that no layer has counted are the others.
         self.others = self._count_once(dict(model.named_parameters()))
         # The scales of operators and KV caches are counted by their own entries in a plan.
         buffers = {
@@ -246,9 +249,10 @@ class Survey:
         for path, module in self.modules.items():
             tensors: dict[str, Tensor | StoredWeight | None] = dict(parameters_of(module).items())
             tensors.update(buffers_of(module).items())
+            # A quantized weight is no Parameter any more, and is added as its StoredWeight.
             tensors.update({name: held(module, name) for name in stored_weights(module)})
-            # These are the operators' scales, the non-persistent buffers, and the codes and scales
-            # for which a StoredWeight stands.
+            # Left out are the operators' scales, the non-persistent buffers, and the codes and
+            # scales for which a StoredWeight stands.
             left_out = {SCALES, *unsaved_buffer_names(module), *stored_names(module)}
             for attribute, current in tensors.items():
                 if current is not None and attribute not in left_out:
@@ -282,6 +286,7 @@ class Survey:
         # Any module on the way down to the layer may be the router.
         for parent, child in zip(lineage(path), path.split("."), strict=False):
             is_beside_experts = child in _ROUTERS and "experts" in children_of(self.modules[parent])
+            # In a Hugging Face model, the name "router" is enough.
             if is_beside_experts or (child == "router" and self._hf_models):
                 return "a router"
         return "kept in high precision by the model" if self._is_kept_by_model(path) else None
@@ -299,7 +304,11 @@ class Survey:
         }
 
     def _is_kept_by_model(self, module: str) -> bool:
-        """Whether a Hugging Face model that holds the module lists it as sensitive."""
+        """Whether a Hugging Face model that holds the module lists it as sensitive.
+
+        `module` is its path. Each such model above it has patterns for the names, relative to
+        itself, of the modules that it keeps in high precision.
+        """
         for owner in lineage(module)[:-1]:
             if owner not in self._hf_models:
                 continue
@@ -321,7 +330,7 @@ class Survey:
                 f"{shown(name)} has no {attribute!r}, the weight that register_layer was given."
             )
         weight = held(layer, attribute)
-        reason = _obstacle(layer, weight, kind)
+        reason = _obstacle(layer, weight, kind)  # It is "" if the weight can be converted.
         # peft's ParamWrapper adapts a bare parameter, and holds the module as its "base_layer".
         is_in_parameter_wrapper = hasattr(self.modules[parent_of(name)], "parameter_name")
         if is_in_parameter_wrapper and name.endswith("base_layer"):
@@ -331,8 +340,10 @@ class Survey:
         biases = [] if reason else list(self._count_once(_bias_parameters(layer, kind)).values())
         weight_tensors = _stored_tensors(layer, attribute)  # Empty unless it is converted already.
         if not reason:
+            # This is None if the weight is quantized already, and is then not counted.
             weight_tensors[attribute] = parameters_of(layer).get(attribute)
 
+        # A computed weight, or a lazy one that has no shape yet, keeps these three defaults.
         shape: tuple[int, ...] = ()
         dtype = torch.float32
         tied_to = None

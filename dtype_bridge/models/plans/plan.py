@@ -57,7 +57,10 @@ class Plan:
     other_bytes: int = 0  # Of the parameters and buffers that are in no entry.
 
     def __post_init__(self) -> None:
-        """Raises unless the layers that share a weight or a scale agree on its scheme and rule."""
+        """Raises unless the layers that share a weight or a scale agree on its scheme and rule.
+
+        It also raises for a layer that is tied to one that the plan lacks.
+        """
         # Maps ("weight", its first layer) or ("scale", its group) to the first layer that has it.
         first_sharer: dict[tuple[str, str], str] = {}
         for name, entry in self.layers.items():
@@ -85,7 +88,9 @@ class Plan:
     def without(self, *skip: str | Iterable[str]) -> "Plan":
         """Returns the same plan and calibration, with these layers and operators unconverted.
 
-        Raises if a pattern matches nothing in the plan.
+        Each of `skip` is a pattern, or a list of them. A pattern covers all that lies below the
+        module that it matches, and the layers tied to those. Raises if a pattern matches nothing in
+        the plan.
         """
         skip_patterns = [pattern for given in skip for pattern in patterns(given)]
         operator_modules = [caller_and_kind(name)[0] for name in self.operators]
@@ -142,11 +147,13 @@ class Plan:
         """
         recipe = read_quantization(config)
         survey = Survey(model)
+        # The absent targets are the modules that the config names and the model lacks.
         layer_choices, absent_targets = hf_choices.choices_for(recipe, survey)
         # Only the first absent target is reported.
         notes = [f"The config's target {name} is not in the model." for name in absent_targets[:1]]
         # The layers that vLLM fuses, such as q_proj, k_proj and v_proj, get one global scale.
         layers = sharing_scales(choices.decide(survey, layer_choices))
+        # `report` warns of these notes, and of any hooked layers or large unconverted weights.
         warned_notes = choices.report(survey, tried=[], skipped=[], more_notes=notes)
         cache_notes = ("The config's KV cache scheme is not applied.",) if recipe.kv_cache else ()
         return cls(
@@ -237,17 +244,21 @@ def plan_for(
     default = options.default_choice(scheme)
     if reserved is None:
         reserved = survey.reservations(options.embeddings)
+    # `skip` and `overrides` give each layer its choice. The patterns are kept, so that `report` can
+    # warn of those that matched nothing.
     layer_choices, skipped_modules, tried_patterns = choices.choose(
         survey, default, options.skip, options.overrides or {}, reserved
     )
     layers = choices.decide(survey, layer_choices)  # Drops what a layer cannot take.
+    # The layers of each of the user's groups share one tensor-level scale.
     layers, group_patterns = choices.grouped(survey, layers, options.groups or ())
-    # The notes are of one scale for a whole tensor of 4 bits or fewer, and of dropped rotations.
+    # These warn of values of 4 bits or fewer under a single scale, and of dropped rotations.
     notes = choices.coarse_scales(layers) + choices.unrotated(layers, layer_choices)
     if options.rotate:
         notes += choices.unrotated_for_bias(survey, layers)
     return Plan(
         caches=caches.planned(survey, options.kv_cache),
+        # The layers that vLLM fuses, such as q_proj, k_proj and v_proj, get one global scale.
         layers=sharing_scales(layers) if options.share_fused else layers,
         notes=choices.report(survey, tried_patterns + group_patterns, skipped_modules, notes),
         scheme=default["scheme"],

@@ -159,6 +159,7 @@ def _layer_plan(fields: _LayerFields) -> LayerPlan:
     entry = LayerPlan(**(given | parsed_options))
     if entry.scheme is not None and (len(entry.shape) < 2 or not entry.out_axes):
         raise ArgumentError(f"It cannot be converted: {entry.reason or 'it has no two axes'}.")
+    # torch counts a tensor's values in an int64.
     if math.prod(entry.shape) >= _INT64_LIMIT or entry.nbytes < 0:
         raise ArgumentError("Its shape is larger than any tensor's.")
     return entry
@@ -168,7 +169,7 @@ def _first_problem(error: pydantic.ValidationError) -> str:
     """Returns pydantic's first complaint as a sentence, after the keys that lead to it."""
     problem = error.errors()[0]
     place = [shown(str(step)) for step in problem["loc"]]
-    if problem["type"] == "value_error":
+    if problem["type"] == "value_error":  # One of our own validators raised it.
         message = str(problem["ctx"]["error"])
     elif problem["type"] == "missing":
         message = "It is missing."

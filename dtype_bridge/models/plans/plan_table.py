@@ -38,10 +38,12 @@ def _remarks(entry: LayerPlan) -> Iterator[str]:
         yield f"computes in {target_name(entry.compute)}"
     if entry.group is not None:
         yield "shares its scale"
+    # The batch norm and the relu that calibration saw after the layer.
     if entry.norm:
         yield f"then {entry.norm}"
     if entry.relu:
         yield "then relu"
+    # A static input has an empty range if calibration never called the layer.
     if entry.is_static and not entry.input_range:
         yield "not reached in calibration"
 
@@ -84,7 +86,10 @@ def table(
     other_bytes: int,
     notes: Sequence[str],
 ) -> str:
-    """Returns a line for each set of like layers, operator and cache, the total, and the notes."""
+    """Returns a line for each set of like layers, operator and cache, the total, and the notes.
+
+    `other_bytes` counts the parameters and buffers that are in no entry.
+    """
     rows: list[Sequence[str]] = [_HEADINGS]
     layer_lines = {name: _layer_line(entry) for name, entry in layers.items()}
     # Layers with equal lines, whose names differ only in numbers, become "layers.{0-3}.fc (x4)".

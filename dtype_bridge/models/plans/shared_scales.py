@@ -1,4 +1,7 @@
-"""Keeps one global scale for the layers that vLLM fuses into one."""
+"""Keeps one global scale for the layers that vLLM fuses into one.
+
+A group is the layers that share a tensor-level scale. Each has the group's name in its `group`.
+"""
 
 from dataclasses import replace
 
@@ -19,11 +22,12 @@ def sharing_scales(layers: dict[str, LayerPlan]) -> dict[str, LayerPlan]:
         for name, entry in layers.items()
         if isinstance(entry.scheme, Scheme) and entry.scheme.global_scale
     ]
+    # Each set is siblings, such as an attention's q_proj, k_proj and v_proj.
     for names in fused_sets(with_global_scale).values():
         entries = [layers[name] for name in names]
         groups = {entry.group for entry in entries} - {None}
         are_quantized_alike = len({(entry.scheme, entry.scale_rule) for entry in entries}) == 1
         if are_quantized_alike and len(groups) <= 1:
-            group = groups.pop() if groups else names[0]
+            group = groups.pop() if groups else names[0]  # A new group is named for a layer.
             layers |= {name: replace(layers[name], group=group) for name in names}
     return layers

@@ -15,7 +15,12 @@ from dtype_bridge.plumbing.module_names import shown
 
 
 def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> None:
-    """Raises unless the model's layer can become what its entry says."""
+    """Raises unless the model's layer can become what its entry says.
+
+    The layer has to exist, be convertible and have the entry's shape and axes. Layers that are tied
+    to it need the same scheme. It also has to be able to take the entry's plain dtype, input
+    scheme, rotation and convolution groups.
+    """
     if name not in survey.layers:
         raise ArgumentError(f"The model has no such layer. {suggest(name, list(survey.layers))}")
     actual = survey.layers[name]
@@ -44,6 +49,7 @@ def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> Non
     if entry.activations is not None and not kind.takes_inputs:
         raise ArgumentError(f"Only the weights of a {entry.type} are quantized, not its inputs.")
     is_untied = len(survey.tie(name)) == 1
+    # `takes_rotation`: it is a quantized matrix, with a multiple of the rotation's size as inputs.
     can_be_rotated = entry.takes_rotation and kind.takes_inputs and is_untied
     if entry.rotate and not can_be_rotated:
         raise ArgumentError(

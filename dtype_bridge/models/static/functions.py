@@ -133,6 +133,7 @@ def as_call(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> TracedC
     operands: list[Any] = [*args[: len(operand_names)], *by_keyword]
     other_kwargs = {key: value for key, value in kwargs.items() if key not in operand_names}
     call = TracedCall(operator, function, operands, args[len(operand_names) :], other_kwargs)
+    # The activations, and any weight, all have to be dense floating tensors.
     tensors = [x for shared in call.inputs() for x in shared]
     if operator.weight is not None:
         weight = operands[1]
@@ -150,6 +151,7 @@ def scale_rows(entry: OperatorPlan) -> Tensor:
     assert entry.activations is not None
     rows = torch.zeros(len(entry.input_ranges), 2, dtype=torch.float32, device="cpu")
     for row, span in zip(rows, entry.input_ranges, strict=True):
+        # The scale of this calibrated range, as {"scale": ...} with any "zero_point".
         fixed = fixed_scales(entry.activations, span)
         # With a global scale, as in NVFP4, only that one is static.
         scale = fixed["global_scale"] if "global_scale" in fixed else fixed["scale"]
@@ -165,7 +167,10 @@ def _static_scales(scheme: Scheme, row: Tensor) -> list[Tensor]:
 
 
 def _rounded(x: Tensor, how: InputFormat, row: Tensor) -> Tensor:
-    """Returns the values of x once it is quantized under a row's scale and zero point."""
+    """Returns the values of x once it is quantized under a row's scale and zero point.
+
+    `how` has the scheme and its axis. `row` is the float32 pair [scale, zero point].
+    """
     element = format_of(how.scheme.element)
     has_one_scale = not how.scheme.block and not how.scheme.global_scale
     has_one_integer_scale = element.kind == "int" and has_one_scale
@@ -185,6 +190,9 @@ def _operands_for_onnx(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> l
     """Returns the values that the quantized operands have, in operators that ONNX takes.
 
     `rows` begins with the operator's `scale_rows`.
+
+    Each input is quantized with its static scale and dequantized again. So is any weight, with a
+    scale of its own.
     """
     scheme = entry.activations
     weight_kind = call.operator.weight
@@ -194,6 +202,7 @@ def _operands_for_onnx(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> l
     axis = input_axis(scheme, spatial_axes)
 
     def rounded(x: Tensor, place: int) -> Tensor:
+        """Rounds x with the scale and zero point of the input that has this index."""
         scale, zero_point = float_from_bits(rows[place]).unbind()  # A row is float32 as int32.
         fixed = FixedScale(scale, zero_point if scheme.zero_point else None)
         return rounding.rounded(x, scheme, axis, fixed)
@@ -233,6 +242,7 @@ def _quantized_operands(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> 
     assert scheme is not None
     # The rows are held as int32, so that a cast of the model leaves them alone.
     own_rows = rows[: len(entry.input_ranges)].view(torch.float32).unbind()
+    # Our own operators get the dtype that autocast would give torch's. None means no autocast.
     dtype = autocast_dtype(operands[0]) if operator.graph else None
     if dtype is not None:
         operands = [x.to(dtype) for x in operands]
@@ -246,6 +256,7 @@ def _quantized_operands(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> 
             operands[index] = _rounded(operands[index], how, row)
         else:
             operands[index] = quantized_input(operands[index], how, _static_scales(scheme, row))
+    # A weight has no static scale. It is quantized anew at each call, in `entry.scheme`.
     if operator.weight is not None and entry.scheme is not None:
         w = operands[1]
         operands[1] = quantize(w, entry.scheme, operator.weight.axis(entry.scheme, w.dim()))

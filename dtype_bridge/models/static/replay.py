@@ -95,6 +95,7 @@ class _Replay(TorchFunctionMode):
         # A step inside a checkpointed region would run again in backward, where no replay is on.
         self.is_recomputed |= _checkpointing() != self.checkpointing_at_start
         position = len(self.taken)
+        # What each path that is still possible does next. None is for one that ends here.
         next_steps = [path[position] if position < len(path) else None for path in self.paths]
         if name not in next_steps:
             expected = " or ".join(sorted({step or "the return" for step in next_steps}))
@@ -122,19 +123,22 @@ class _Replay(TorchFunctionMode):
     ) -> Any:
         """Quantizes the calls that the script names, unless a child makes them."""
         kwargs = kwargs or {}
+        # `depth` is above 0 inside a child. `as_call` gives None for what cannot be quantized.
         call = None if self.depth else as_call(func, args, kwargs)
         step = None if call is None else f"{call.operator.kind}()"
         if call is None or step not in self.script.steps:
             return func(*args, **kwargs)
         earlier_calls = self.taken.count(step)
+        # The first add in the module "block" is "block:add#0".
         name = operator_name(self.script.module, call.operator.kind, earlier_calls)
-        self.step(step)
+        self.step(step)  # It raises if no calibrated path has this step here.
         # The script has an entry only for the calls that the plan quantizes.
         entry, first_row = self.script.operators.get(name, (None, 0))
         # An input that was constant in calibration, such as a mask, has no useful range.
         if entry is None or entry.has_constant_input:
             return func(*args, **kwargs)
         assert self.scales is not None
+        # The module's table of scales has a row for each input, and this call's start here.
         return run_quantized(call, entry, self.scales[first_row:])
 
 
@@ -174,7 +178,11 @@ class Scripted(Derived, ModuleWithStorageHooks):
 
     @classmethod
     def _dtype_bridge_members(cls, base: type[nn.Module], *details: str) -> dict[str, Any]:
-        """Returns a forward that runs the base's under a replay, and how to copy an fx module."""
+        """Returns a forward that runs the base's under a replay, and how to copy an fx module.
+
+        They become the members of the class that is derived from `base`, the module's class so far.
+        `details` is not used.
+        """
 
         # Callers such as transformers' generate read the signature.
         @functools.wraps(base.forward)

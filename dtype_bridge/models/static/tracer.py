@@ -58,6 +58,7 @@ class Trace:
                 continue
             for ours, theirs in zip(self.inputs[name], ranges, strict=True):
                 ours.merge(theirs)
+        # These three map a key to a set, and take the union for each key.
         for field_name in ("worthwhile", "followers", "paths"):
             for name, seen in getattr(other, field_name).items():
                 getattr(self, field_name)[name] |= seen
@@ -158,12 +159,17 @@ class Tracer(OperatorObserver):
         super().before_module(call)
 
     def after_module(self, call: ModuleCall, output: object) -> object:
-        """Notes the module's path, and that a converted layer's input and output are 8-bit."""
+        """Notes the module's path, and that a converted layer's input and output are 8-bit.
+
+        It also notes that layer as the output's maker, and a convolution's geometry. The output is
+        returned unchanged.
+        """
         frame = self.leave(call)
         if frame is None:  # A hook raised before the module was entered.
             return output
         self.trace.paths[call.name].add(tuple(frame.steps))
-        # A weight that is called "weight" has its module's name in a plan.
+        # A plan lists "fc.weight" as "fc". So this is true of a converted layer whose one weight
+        # is called "weight", and false of experts and of unconverted modules.
         has_one_weight = self.names_in.get(call.name) == [call.name]
         if has_one_weight and isinstance(output, Tensor):
             inputs = [given.x for given in inputs_of(call).values()]
@@ -178,11 +184,13 @@ class Tracer(OperatorObserver):
         self._running = self.operator_of(call)
         if self._running is None:
             return
+        # A list of tensors for each scale: [[a], [b]] for `a + b`, and [[a, b]] for `cat`.
         inputs = self._running.call.inputs()
         new_ranges = [ValueRange(self.percentile) for _ in inputs]  # Kept at the first call only.
         ranges = self.trace.inputs.setdefault(self._running.name, new_ranges)
         for value_range, tensors_of_one_scale in zip(ranges, inputs, strict=True):
             for x in tensors_of_one_scale:
+                # The rows of padding tokens do not count towards the range.
                 value_range.observe(without_padding(x, self.batch))
 
     def after_function(self, call: FunctionCall, output: object) -> object:
@@ -205,7 +213,10 @@ class Tracer(OperatorObserver):
         return all(x in self.quantized for x in inputs)
 
     def _after_operator(self, running: NamedOperator, output: Any) -> None:
-        """Notes whether an operator was worth quantizing, and that it made this output."""
+        """Notes whether an operator was worth quantizing, and that it made this output.
+
+        If it was worth it, its inputs and its output count as 8-bit data from now on.
+        """
         name, call = running
         inputs = [x for shared in call.inputs() for x in shared]
         worthwhile = self._is_worth_quantizing(call.operator.needs, inputs)
@@ -226,14 +237,19 @@ class Tracer(OperatorObserver):
             self.trace.masks.update(self.sums.get(x, ()))
 
     def _after_other(self, call: FunctionCall, output: object) -> None:
-        """Follows sums and 8-bit data through a function that is not quantized itself."""
+        """Follows sums and 8-bit data through a function that is not quantized itself.
+
+        A sum is the result of an add, which is an attention mask if it reaches a softmax. This also
+        notes a relu or a batch norm as the follower of its input's maker.
+        """
         inputs = call.inputs
         outputs = tensors_in(output)
         if not (inputs and outputs):
             return
         if call.name in _SOFTMAXES:
             self._note_masks(inputs)
-        operator = OPERATORS.get(call.function)
+        operator = OPERATORS.get(call.function)  # Its row in the table of known functions, or None.
+        # A sum is still the same sum after a cast, or a change of shape such as `view`.
         keeps_values = call.name in _CASTS or (operator and operator.kind == "shape")
         if keeps_values and inputs[0] in self.sums:
             self.sums[outputs[0]] = self.sums[inputs[0]]

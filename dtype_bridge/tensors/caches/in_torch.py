@@ -41,6 +41,9 @@ def _slots(job: CacheWrite, is_checked: bool) -> _Slots:
     """Returns the page and the slot of each new token.
 
     If `is_checked`, a place outside the cache is an error. If not, its token is dropped.
+
+    A dropped token is false in the result's `is_kept`, as are those of a sequence whose position is
+    negative. Checking reads the positions, which on a GPU would force a sync.
     """
     page_count, _, page_size, _ = job.codes.shape
     batch, _, tokens, _ = job.values.shape
@@ -51,6 +54,7 @@ def _slots(job: CacheWrite, is_checked: bool) -> _Slots:
         starts = job.positions.tolist()
         _check_room(starts, tokens, capacity)
         may_drop_tokens = min(starts) < 0
+    # Each new token's position in its sequence, as [batch, tokens].
     token_position = job.positions[:, None] + torch.arange(tokens, device=device)
     is_kept = None
     if may_drop_tokens:

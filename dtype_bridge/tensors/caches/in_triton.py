@@ -69,10 +69,12 @@ def _launch_for(job: CacheWrite, scheme: Scheme | None) -> Launch | None:
         page_size,
         *page_strides(values),
         *page_strides(job.codes),
+        # The scales of the blocks, or without those, any scale for each page and head.
         *page_strides(job.tensor_scale if job.scales is None else job.scales),
         WriteConfig(heads, head_size, padded_head_size, quantize_config),
     )
     options = {"num_warps": max(padded_head_size // _VALUES_PER_WARP, 1), **gpu.OPTIONS}
+    # The grid has one program for each head of each token.
     return Launch(write_rows, (batch * tokens * heads,), arguments, options)
 
 

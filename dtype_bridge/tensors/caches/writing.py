@@ -1,4 +1,8 @@
-"""write_cache: its checks, and its operator for compiled graphs."""
+"""write_cache: its checks, and its operator for compiled graphs.
+
+A cache is [pages, heads, slots, head size]. A job is a CacheWrite: the cache's plain tensors, the
+new values and their positions.
+"""
 
 import importlib
 from types import ModuleType
@@ -25,7 +29,7 @@ _PLAIN_CACHES = (*WIDE_FLOATS, torch.float8_e4m3fn, torch.float8_e5m2)
 def _run(job: CacheWrite, scheme: Scheme | None) -> None:
     """Does a write on real tensors, in Triton if the cache's device has it."""
     targets = [x for x in (job.codes, job.scales, job.zero_points) if x is not None]
-    check_unexpanded(targets)
+    check_unexpanded(targets)  # It refuses a stride of 0, under which keys would share memory.
     if not job.values.numel():
         return
     writer: ModuleType = in_torch
@@ -53,9 +57,14 @@ _OPERATOR = backends.define(
 
 
 def _check_layout(cache: QuantizedTensor) -> None:
-    """Refuses a cache in which a new key would change the codes or scales of other keys."""
+    """Refuses a cache in which a new key would change the codes or scales of other keys.
+
+    It also refuses tensor-level scales along too many axes, and a copy that stands in for a view,
+    since a write to that would be lost.
+    """
     scheme = cache.scheme
     links = cache._links or Links()  # They say how it was cut or copied from another tensor.
+    # Neighbours along `cache.axis` share a scale if there are blocks, and a byte if packed.
     depends_on_axis = bool(scheme.block) or format_of(scheme.element).bits < 8
     runs_across_keys = depends_on_axis and cache.axis != 3  # A key's values lie along axis 3.
     if len(scheme.block) > 1 or runs_across_keys or cache.swizzled:
@@ -91,6 +100,7 @@ def _check_operands(
         raise ArgumentError(
             f"Values of shape {tuple(values.shape)} do not fit a cache of {tuple(cache.shape)}."
         )
+    # There is one integer for each sequence. The two strings are for the error.
     check_integers(positions, "positions", "holds the first new key's place", batch)
     if block_table is not None:
         check_block_table(block_table, batch)
@@ -149,7 +159,9 @@ def write_cache(
         if cache.dtype not in _PLAIN_CACHES:
             raise ArgumentError(f"A cache of {cache.dtype} needs scales. Make it with quantize.")
         scheme = None
+    # torch negates some views lazily, by a flag that the kernel would not see.
     job = _job_for(cache, values.detach().resolve_neg(), positions, block_table)
+    # Real tensors are written at once. A tracer gets the registered operator instead.
     if backends.is_eager(job.codes):
         _run(job, scheme)
     else:

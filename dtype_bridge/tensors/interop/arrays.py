@@ -45,13 +45,15 @@ def from_numpy(array: Any) -> Tensor:
     if not hasattr(array, "__array__") or isinstance(array, Tensor | numpy.ma.MaskedArray):
         raise ArgumentError(f"from_numpy takes a plain array, not a {type(array).__name__}.")
     array = numpy.asarray(array)
+    # torch has only the machine's own byte order, so another one is converted in a copy.
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
     dtype = library_type(info(array.dtype), "torch")
     has_odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
     if has_odd_strides or not (array.flags.writeable and array.flags.aligned):
         array = array.copy()
+    # The bits cross over in a type of the same size that both libraries have.
     carrier = torch.from_numpy(array.view(_CARRIERS[array.itemsize]))
     if dtype == FP4_PAIRS:
-        carrier = pack(carrier, 4)
+        carrier = pack(carrier, 4)  # NumPy gives each 4-bit code a byte, and torch packs two.
     return carrier.view(dtype)

@@ -1,4 +1,7 @@
-"""An operand as block-scaled tensor cores read it through TMA, for CuTe and Triton alike."""
+"""An operand as block-scaled tensor cores read it through TMA, for CuTe and Triton alike.
+
+TMA is the GPU's unit for copying tiles. K is the axis that a product sums over.
+"""
 
 import torch
 from torch import Tensor
@@ -17,8 +20,12 @@ _BLOCKS = {DataType.FLOAT8_E8M0FNU: (16, 32), DataType.FLOAT8_E4M3FN: (16,)}
 
 
 def is_tma_aligned(matrices: Tensor, unit_axis: int) -> bool:
-    """Returns whether TMA can read [batch, rows, columns], with unit stride along `unit_axis`."""
+    """Returns whether TMA can read [batch, rows, columns], with unit stride along `unit_axis`.
+
+    `unit_axis` is 2 for row-major matrices, and 1 for column-major ones.
+    """
     other_axis = 1 if unit_axis == 2 else 2
+    # The strides from one row or column to the next, and in a batch from one matrix to the next.
     strides = [matrices.stride(other_axis)]
     if matrices.shape[0] > 1:
         strides.append(matrices.stride(0))

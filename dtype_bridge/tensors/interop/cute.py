@@ -3,6 +3,9 @@
 A static size or stride is compiled into the kernel, and a dynamic one may change from call to call.
 A fake CuTe tensor has no memory and serves only to compile: its dynamic sizes are symbols. TVM-FFI
 is the DSL's other calling convention, which reads its arguments through DLPack.
+
+A `spec` has a tensor's type, shape and strides, counted in values, and a `record` is that type's
+Format. A compact tensor has no gaps in memory.
 """
 
 import functools
@@ -60,6 +63,7 @@ def _as_pairs(data: Tensor, shape: Sequence[int], strides: Sequence[int]) -> _Ex
     pair_axis = strides.index(1)
     if shape[pair_axis] % 2:
         raise ArgumentError(f"TVM-FFI takes FP4 in whole pairs, but the shape is {tuple(shape)}.")
+    # Shape [4, 8] with strides [8, 1] becomes shape [4, 4] with strides [4, 1].
     pair_shape = [size // 2 if axis == pair_axis else size for axis, size in enumerate(shape)]
     pair_strides = [1 if axis == pair_axis else stride // 2 for axis, stride in enumerate(strides)]
     # The DSL doubles every axis that has unit stride, so no other axis may keep one.
@@ -157,7 +161,7 @@ def _leading_axis(spec: TensorSpec) -> int | None:
 def _wholly_symbolic_layout(spec: TensorSpec) -> _SymbolicLayout:
     """Returns a symbol for every size, and for every stride but the unit one and those of 0."""
     symbol = cute_module().sym_int
-    leading = _leading_axis(spec)
+    leading = _leading_axis(spec)  # The axis with unit stride, if there is one.
     shape = []
     strides = []
     for axis, stride in enumerate(spec.strides):
@@ -175,6 +179,8 @@ def _partly_symbolic_layout(
     `multiples` maps each dynamic axis to what its size is a multiple of. Such a size is a symbol,
     and so is the stride of each axis outside it. For a row-major [8, 64] with {1: 16}, the shape
     is [8, ?] and the strides are [?, 1], where each ? is a multiple of 16.
+
+    `order` lists the axes from the innermost, or is None to sort them by stride.
     """
     symbol = cute_module().sym_int
     shape: list[Any] = list(spec.shape)
@@ -231,6 +237,9 @@ def from_spec(
 
     `order` lists the axes from the innermost, where axes of size 1 would hide it. `align` is the
     alignment, in bytes, that the kernel may assume.
+
+    `dynamic` says which sizes may change from call to call, as for `cute_tensor`. With
+    `enable_tvm_ffi`, the tensor is for a kernel that is called through TVM-FFI.
     """
     element = library_type(spec.dtype, "cutlass")
     record = format_of(spec.dtype)

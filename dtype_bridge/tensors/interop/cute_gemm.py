@@ -65,7 +65,7 @@ class CuteGemmArgs:
         cute = cute_module()
         pointers = []
         for view, dtype in zip(self.torch, self._dtypes, strict=True):
-            address = view.data_ptr() if has_memory(view) else 0
+            address = view.data_ptr() if has_memory(view) else 0  # Meta and fake tensors have none.
             space = cute.AddressSpace.generic if view.is_cpu else cute.AddressSpace.gmem
             element = library_type(dtype, "cutlass")
             pointers.append(cute.runtime.make_ptr(element, address, space, TMA_ALIGNMENT))
@@ -105,7 +105,7 @@ def _codes(q: QuantizedTensor) -> _Matrices:
     if not is_readable:
         codes = with_aligned_rows(codes)
         is_row_major = True
-    view = _batch_last(codes)
+    view = _batch_last(codes)  # (rows, K, L)
     # The view counts bytes, and the spec counts values. In both, K is now axis 1. `_with` relabels
     # q with the view as its codes, only so that `describe` can convert the strides.
     shape = torch.Size([*q.shape[-2:], view.shape[2]])
@@ -139,6 +139,7 @@ def _check_shapes(a: QuantizedTensor, b: QuantizedTensor, out: Tensor) -> None:
         )
     if a.ndim == b.ndim == 3 and a.shape[0] != b.shape[0]:
         raise ArgumentError(f"a has a batch of {a.shape[0]}, and b one of {b.shape[0]}.")
+    # A batch on b alone is a stack of experts. Each row of a meets one, so it adds no axis.
     wanted = (*a.shape[:-1], b.shape[-1])
     # torch counts FP4 in pairs, and `describe` in values.
     given = describe(out).shape if out.dtype == FP4_PAIRS else tuple(out.shape)
@@ -224,13 +225,14 @@ def cute_gemm_args(
     _check_shapes(a, b, out)
     if a.ndim > b.ndim:
         a, out = _with_batch_as_rows(a, out)
+    # Both operands are [rows, K] from here on, with their scales in 128 x 4 tiles.
     a = with_tiled_scales(a, "a")
     w = with_tiled_scales(b.mT, "b")
     if (a.scheme.block, a.scheme.scale) != (w.scheme.block, w.scheme.scale):
         raise ArgumentError(
             f"a is {a.scheme} and b is {w.scheme}, but they need one block size and scale type."
         )
-    alpha = _alpha(a, w)
+    alpha = _alpha(a, w)  # The product of the global scales.
 
     a_codes = _codes(a)
     w_codes = _codes(w)
@@ -241,6 +243,7 @@ def cute_gemm_args(
     specs = a_codes.spec, w_codes.spec, describe(views.sfa), describe(views.sfb), output.spec
     dynamic_letters = _dynamic_letters(dynamic)
     orders = a_codes.order, w_codes.order, _ATOM_ORDER, _ATOM_ORDER, output.order
+    # Each view becomes a CuTe tensor, whose axes are dynamic where their letter was asked for.
     cute_tensors = []
     for view, spec, axis_letters, order in zip(views, specs, _AXIS_LETTERS, orders, strict=True):
         dynamic_axes = _dynamic_axes(spec, axis_letters, dynamic_letters)

@@ -209,6 +209,7 @@ def scales_as(q: QuantizedBase, layout_given: object) -> Tensor:
             tile_batch_dims = tile_batch_dims_for(swizzle, q.shape, q.scheme, q.axis)
             q = shapes.with_scale_tiles(q, tile_batch_dims)
         return q.scale if name == "128x4" else atoms_of(q)
+    # Every other layout is written from the plain grid.
     block_axis = axes_of(q.axis)[-1]
     unswizzled = as_bytes(shapes.with_plain_scales(q).scale)
     grid = torch.atleast_2d(unswizzled.movedim(block_axis, -1))  # [..., rows, blocks]
@@ -273,6 +274,7 @@ def _fits(name: str, scale: Tensor, values: ScaledValues) -> bool:
     if not layout.is_flat:
         return tuple(scale.shape) == values.laid_out_shape(layout)
     grid = values.grid(layout)
+    # Each matrix of a batch may be laid out alone, or all their rows as one matrix.
     possible_shapes = [layout.shape(grid), layout.shape(_as_one_matrix(grid))]
     if name == "atoms":
         return tuple(scale.shape) in possible_shapes
@@ -313,6 +315,7 @@ def _once_for_each_block(grid: Tensor, values: ScaledValues) -> Tensor:
     Under 128 x 128 blocks, a grid [256, 4] becomes [2, 4]. Raises ArgumentError if the rows of a
     block differ. If the blocks are not squares, the grid comes back as it is.
     """
+    # A square block has two axes, and the first is that of its rows. Any other skips the loop.
     for axis in axes_of(values.axis)[:-1]:
         height = block_extents(values.shape, values.scheme, values.axis)[axis]
         if height == -1:  # The block spans the whole axis.
@@ -342,7 +345,10 @@ def _scale_mismatch_error(name: str, scale: Tensor, values: ScaledValues) -> Arg
 
 
 def _read_grid(layout: ScaleLayout, scale: Tensor, values: ScaledValues) -> Tensor:
-    """Returns the grid that scales in a layout hold, with the blocks last."""
+    """Returns the grid that scales in a layout hold, with the blocks last.
+
+    8-bit scales come back as uint8. `values` describes the tensor that they are for.
+    """
     grid_shape = values.grid(layout)
     given = as_bytes(scale.detach())
     if layout.is_flat:
@@ -350,7 +356,7 @@ def _read_grid(layout: ScaleLayout, scale: Tensor, values: ScaledValues) -> Tens
         is_by_matrix = given.numel() == math.prod(layout.shape(grid_shape))
         written_shape = grid_shape if is_by_matrix else _as_one_matrix(grid_shape)
         return layout.read(given, written_shape).reshape(grid_shape)
-    if len(values.shape) > 1:
+    if len(values.shape) > 1:  # The other layouts keep the tensor's own order of axes.
         given = given.movedim(values.last_axis, -1)
     return layout.read(given, grid_shape)
 

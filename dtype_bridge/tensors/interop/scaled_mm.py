@@ -66,6 +66,7 @@ def recipes(x: QuantizedTensor, w: QuantizedTensor) -> tuple[str, str] | None:
     # If both have square blocks, each scale of x is repeated for its 128 rows.
     if {x_recipe, w_recipe} == {"BlockWise128x128"}:
         return "BlockWise1x128", w_recipe
+    # Otherwise both need the same recipe, or 1 x 128 blocks on one side and squares on the other.
     is_row_blocks_by_squares = {x_recipe, w_recipe} == {"BlockWise1x128", "BlockWise128x128"}
     return (x_recipe, w_recipe) if x_recipe == w_recipe or is_row_blocks_by_squares else None
 
@@ -104,7 +105,11 @@ def row_major(tensor: Tensor, columns: int | None = None) -> Tensor:
 
 
 def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
-    """Returns the scales of an operand [rows, K], laid out as cuBLASLt reads them."""
+    """Returns the scales of an operand [rows, K], laid out as cuBLASLt reads them.
+
+    `recipe` is the one that `recipes` gave for it. Under "RowWise", a single scale is repeated for
+    each row.
+    """
     rows = q.shape[0]
     if recipe == "TensorWise":
         return row_major(q.scale.reshape(1, 1))
@@ -200,12 +205,14 @@ def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> 
         x = for_tensor_cores(x, has_block_scaling=has_block_scaling)
         w = for_tensor_cores(w, has_block_scaling=has_block_scaling)
     if x is None or w is None or (recipe_names := recipes(x, w)) is None:
-        left, right = (getattr(t, "scheme", t.dtype) for t in (a, b))
+        a_type, b_type = (getattr(t, "scheme", t.dtype) for t in (a, b))
         raise NoEquivalentError(
-            f"scaled_mm has no recipe for {left} times {right} with these axes. It takes FP8 by "
+            f"scaled_mm has no recipe for {a_type} times {b_type} with these axes. It takes FP8 by "
             "tensor or row, fp8_group with fp8_block or itself, and pairs of mxfp8, mxfp4 or "
             "nvfp4, all with blocks along K. db.matmul takes any pair."
         )
+    # The output has the dtype that `a` was made from, or float32 for float64. On an NVIDIA GPU it
+    # is bfloat16 if torch cannot write that dtype for this recipe.
     output_dtype = torch.float32 if x.dtype == torch.float64 else x.dtype
     bits = format_of(x.element_type).bits
     is_nvidia_gpu = capability != 0

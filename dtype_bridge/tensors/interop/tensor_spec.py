@@ -54,6 +54,9 @@ def _describe_packed(data: Tensor, dtype: DataType, bits: int, axis: int, size: 
     """Returns the spec of bytes that hold `size` codes of `bits` bits each along `axis`.
 
     Raises ArgumentError if the strides cannot be counted in whole codes.
+
+    4-bit codes in bytes [8, 16] with strides (16, 1), and a `size` of 32 along axis 1, give the
+    shape (8, 32) and the strides (32, 1).
     """
     shape = list(data.shape)
     byte_strides = data.stride()
@@ -97,6 +100,8 @@ def describe(
 
     Any array that speaks DLPack will do. `packed_axis` names the axis of FP4 pairs, where several
     axes have unit stride.
+
+    With `interpret_uint8_as_fp4x2`, each byte of a uint8 tensor counts as two FP4 values.
     """
     tensor = as_operand(tensor)
     if isinstance(tensor, QuantizedTensor):

@@ -54,6 +54,7 @@ def _block_and_axes(sizes: list[int], shape: torch.Size) -> tuple[list[int], lis
         return [], [-1]
     # A block of one value counts as lying along the last axis.
     axes = [axis for axis, size in enumerate(sizes) if size != 1] or [len(shape) - 1]
+    # A block that covers all of its axes is a whole row.
     if all([is_spanned[axis] for axis in axes]):
         return [-1], axes
     if len(axes) > 2:
@@ -67,6 +68,7 @@ def _from_grid(theirs: Any) -> QuantizedTensor:
         raise NoEquivalentError("This tensor is right only for inputs scaled by its act_pre_scale.")
     shape = theirs.qdata.shape
     sizes = _block_sizes(theirs)
+    # Our scheme's block, such as [32], and its axes. The block is empty for a whole tensor.
     block, axes = _block_and_axes(sizes, shape)
     grid: list[int] = []  # The shape of the scales. That of a whole tensor is a scalar.
     if block:
@@ -154,8 +156,12 @@ def _microscaled_codes(q: QuantizedTensor) -> Tensor:
 
 
 def _to_microscaled(q: QuantizedTensor, element: str) -> Tensor:
-    """Returns an MXTensor or an NVFP4Tensor."""
-    if q.axis != q.ndim - 1:  # torchao holds this as the transpose of a tensor along its rows.
+    """Returns an MXTensor or an NVFP4Tensor.
+
+    `element` is the name of the codes' format, such as "float4_e2m1fn".
+    """
+    # torchao has blocks along the second-last axis only as the transpose of those along the last.
+    if q.axis != q.ndim - 1:
         upright = _to_microscaled(q.mT, element)
         return upright.t() if q.ndim == 2 else upright.transpose(-2, -1)
     # torchao swizzles a batch as one tall matrix, and shapes the scales with the batch axes in
@@ -207,7 +213,8 @@ def _has_microscaled_class(q: QuantizedTensor) -> bool:
     block = q.scheme.block
     is_mx = scale == "float8_e8m0fnu" and element in _MX_ELEMENTS
     is_nvfp4 = (element, block, scale) == ("float4_e2m1fn", (16,), "float8_e4m3fn")
-    has_fixed_runs = len(block) == 1 and block != (-1,)  # Not squares, whole rows or the tensor.
+    # A block is a fixed number of values along one axis: no square, whole row or whole tensor.
+    has_fixed_runs = len(block) == 1 and block != (-1,)
     if not (is_mx or is_nvfp4) or not has_fixed_runs:
         return False
     # torchao has several global scales only for [experts, rows, columns], with one for each expert.

@@ -1,4 +1,7 @@
-"""A block-scaled operand as `tl.dot_scaled` takes it."""
+"""A block-scaled operand as `tl.dot_scaled` takes it.
+
+TMA is the GPU's unit for copying tiles, and a box is the shape of what it copies in one load.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -51,7 +54,12 @@ def _check_block(block: Sequence[int], q: QuantizedTensor) -> None:
 
 
 def _codes_and_box(q: QuantizedTensor, block: Sequence[int]) -> tuple[Tensor, list[int]]:
-    """Returns the codes as TMA can read them, and the shape of one load of them."""
+    """Returns the codes as TMA can read them, and the shape of one load of them.
+
+    `q` is [rows, K] or [batch, rows, K], and `block` is the rows and the K of a load, in values.
+    The box counts bytes, so (128, 128) in FP4 gives [128, 64]. A batch loads one matrix at a time.
+    The codes are copied only if TMA cannot read them as they are.
+    """
     block_rows, block_depth = block
     bits = format_of(q.element_type).bits
     codes = q.data if bits == 8 else as_bytes(q.data)  # Triton has no FP4 type.
