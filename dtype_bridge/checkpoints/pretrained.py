@@ -161,9 +161,11 @@ def from_pretrained(
     dtype = dtype or torch_dtype
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     options = {key: value for key, value in options.items() if key not in _IGNORED_OPTIONS}
-    # A hub name is downloaded.
+    # A local folder or a single file of weights. A hub name is downloaded first.
     root = located(name_or_folder, subfolder or "", variant, **hub_options)
-    first_part = converted_parts(root)[0]  # It is "" for a model that is no pipeline.
+    # A part is the subfolder of one model of a pipeline, such as "transformer". These are the parts
+    # that may be quantized. Anything but a pipeline has the one part "", which is `root` itself.
+    first_part = converted_parts(root)[0]
     # The index or file of that variant, such as "fp16", or else the part's folder.
     first_path = weights_of_variant(root / first_part, variant)
     if dtype is None or dtype == "auto":

@@ -81,12 +81,15 @@ def _memory_formats(
 
 
 def _is_channels_last(x: Operand, w: Operand, before_quantizing: bool) -> bool:
-    """Returns whether the input or the weight is channels-last. As in torch, the output then is."""
-    x_as_batch, x_as_image = _memory_formats(x, before_quantizing)
+    """Returns whether the input or the weight is channels-last. As in torch, the output then is.
+
+    With `before_quantizing`, a quantized operand counts as the tensor that it was made from.
+    """
+    format_if_batched, format_if_unbatched = _memory_formats(x, before_quantizing)
     is_batched = x.ndim == w.ndim
-    x_format = x_as_batch if is_batched else x_as_image
+    x_format = format_if_batched if is_batched else format_if_unbatched
     w_format, _ = _memory_formats(w, before_quantizing)
-    channels_last = _CHANNELS_LAST.get(w.ndim)  # None for a 1-D convolution, which has none.
+    channels_last = _CHANNELS_LAST.get(w.ndim)  # For a 1-D convolution None, which is no format.
     return channels_last in (x_format, w_format)
 
 

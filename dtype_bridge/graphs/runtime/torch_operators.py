@@ -167,7 +167,8 @@ def _backward(operator: AnyOperator, ctx: Any, grads: list[Tensor]) -> tuple[obj
 
     flat = FlatOperands(tensors, ctx.facts, ctx.sizes)
     # For each operand, `tensor_places` has the index of the tensor that takes its gradient, if any.
-    # For a quantized operand that is its proxy, which is linked again for second derivatives.
+    # For a quantized operand that is its proxy, a float tensor that stands for it in autograd.
+    # `with_proxies` attaches it to the operand again, so that this pass can be differentiated too.
     operands, tensor_places = unflatten_operands(flat, with_proxies=True)
     # A program exported by an older version may lack the last operands.
     operands = completed(operator, operands)
@@ -187,6 +188,7 @@ def _backward(operator: AnyOperator, ctx: Any, grads: list[Tensor]) -> tuple[obj
             if (through_first_output := operand_grads[summand]) is not None:
                 operand_grads[summand] = through_first_output + grad_of_total
 
+    # Each operand's gradient goes to the place of its tensor. Codes and scales get None.
     grad_by_tensor_place = dict(zip(tensor_places, operand_grads, strict=True))
     tensor_grads = [grad_by_tensor_place.get(place) for place in range(len(tensors))]
     # The other arguments get None. They are counted from `ctx`, because torch's dispatcher leaves

@@ -101,17 +101,17 @@ class KVCache(Cache, QuantizingCache):
     """
 
     def __init__(self, model: Any, max_length: int, scheme: object = None) -> None:
-        """Raises for a model that it cannot serve. It wraps each attention module's config."""
+        """Sends the model's attention to our operators. Raises for a model that it cannot serve."""
         if not hasattr(model, "get_decoder"):
             raise ArgumentError(f"KVCache takes a transformers model, not {type(model).__name__}.")
         if type(max_length) is not int or max_length < 1:
             raise ArgumentError(f"max_length is a number of tokens, not {max_length!r}.")
         config = model.config.get_text_config(decoder=True)
-        # Phi-3's `generate` throws the cache away once a sequence passes that length.
+        # Phi-3's `generate` throws the cache away once a sequence outgrows its original context.
         if hf.drops_long_caches(model) and max_length > config.original_max_position_embeddings:
             limit = config.original_max_position_embeddings
             raise _refusal(model, f"a cache of its own past {limit} tokens")
-        windows = _windows(model, config)
+        windows = _windows(model, config)  # Each layer's sliding window, or None if it sees all.
         attentions = _attentions(model, len(windows))
         scales = [_calibrated_scales(attention) for attention in attentions]
         self.scheme = _checked_scheme(scheme, is_calibrated=None not in scales)

@@ -204,9 +204,11 @@ class Survey:
 
     def _add_module(self, name: str, module: nn.Module) -> None:
         """Notes the module as a holder of its parameters, and adds its weights to `layers`."""
-        # Converted weights count under their own names, and not as their codes and scales.
+        # The names of its parameters and of its converted weights, such as "weight", without those
+        # of the codes and scales that a converted weight is stored in.
         attributes = {*parameters_of(module), *layer_plans_of(module)} - {*stored_names(module)}
-        for attribute in attributes:  # Tied weights have the same tie id, even once quantized.
+        # Tied weights have one id, even once quantized. A label is the weight's name in a plan.
+        for attribute in attributes:
             self.holders[tie_id_of(held(module, attribute))].append(label(name, attribute))
         if kind := kind_of(module):
             for weight in kind.weights:

@@ -94,7 +94,7 @@ def only_subdivides_blocks(q: QuantizedBase, scheme: Scheme, axis: int) -> bool:
 
 
 def restated(q: Quantized, scheme: Scheme) -> Quantized:
-    """Returns the same values in `scheme`, which is the `tensor_core_scheme` of that of `q`.
+    """Returns the same values in `scheme`, which is `tensor_core_scheme(q.scheme)`.
 
     Either the scales become float32, or they are repeated for smaller blocks. The codes may be
     shared.
