@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.dtypes.formats import Format
 from dtype_bridge.layouts.compressed_tensors import INPUT_DIVISOR, INPUT_ZERO_POINT
 from dtype_bridge.layouts.publishers import INPUT_SCALES
 from dtype_bridge.layouts.stored import Value, dequantized
@@ -27,23 +28,32 @@ def input_scale_names(checkpoint: Mapping[str, Value], weight: str) -> dict[str,
     }
 
 
+def _covering(scales: Tensor, zero_points: Tensor, element: Format) -> tuple[Tensor, Tensor]:
+    """Returns one scale and zero point whose range holds that of each of these pairs."""
+    if (zero_points == zero_points[0]).all():
+        return scales.max(), zero_points[0]
+    low = ((element.min - zero_points) * scales).min()
+    high = ((element.max - zero_points) * scales).max()
+    scale = (high - low) / (element.max - element.min)
+    return scale, (element.min - low / scale).round()
+
+
 def static_input_scale(
     checkpoint: Mapping[str, Value], weights: Iterable[str], scheme: Scheme
 ) -> dict[str, Tensor]:
     """Returns the keyword arguments that make `quantize` use the stored scale of an input.
 
-    `weights` names one weight, or the experts of a stack, which take the largest of their scales.
-    `scheme` is the input's. The keys are "scale" or "global_scale", and "zero_point" if the scheme
-    has one: the last that is stored, or else 0. Raises if a scale is missing, or is not positive
-    and finite.
+    `weights` names one weight, or the experts of a stack, which share a scale that covers all of
+    their ranges. `scheme` is the input's. The keys are "scale" or "global_scale", and "zero_point"
+    if the scheme has one. Raises if a scale is missing, or is not positive and finite.
     """
     scales = []
-    zero_point = torch.zeros((), device="cpu")
+    zero_points = []
     for weight in weights:
         names = input_scale_names(checkpoint, weight)
         stored = {suffix: dequantized(checkpoint[name]).float() for suffix, name in names.items()}
-        if INPUT_ZERO_POINT in stored:
-            zero_point = stored.pop(INPUT_ZERO_POINT).reshape(-1)[0]
+        stored_zero_point = stored.pop(INPUT_ZERO_POINT, torch.zeros((), device="cpu"))
+        zero_points.append(stored_zero_point.reshape(-1)[0])
         suffix = next(iter(stored), None)  # The first of `INPUT_SCALES` that is there.
         if suffix is None or not stored[suffix].numel():
             raise CheckpointError(
@@ -59,7 +69,9 @@ def static_input_scale(
     keyword = "global_scale" if scheme.global_scale else "scale"
     arguments = {keyword: torch.stack(scales).max()}
     if scheme.zero_point:
+        element = format_of(scheme.element)
+        scale, zero_point = _covering(torch.stack(scales), torch.stack(zero_points), element)
         # `quantize` takes the code: the low bits of the two's complement.
-        mask = 2 ** format_of(scheme.element).bits - 1
-        arguments["zero_point"] = zero_point.to(torch.int8).view(torch.uint8) & mask
+        code = zero_point.to(torch.int8).view(torch.uint8) & (2**element.bits - 1)
+        arguments = {keyword: scale, "zero_point": code}
     return arguments

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from dtype_bridge import Scheme
+from dtype_bridge import Scheme, quantize
 from dtype_bridge.checkpoints import CheckpointError
 from dtype_bridge.layouts.input_scales import input_scale_names, static_input_scale
 from dtype_bridge.tensors.schemes import PRESETS
@@ -59,3 +59,14 @@ def test_a_missing_or_unusable_scale_is_refused(values, message):
     stored = {} if values is None else {"fc.input_scale": torch.tensor(values)}
     with pytest.raises(CheckpointError, match=message):
         static_input_scale(stored, ["fc.weight"], PRESETS["fp8"])
+
+
+def test_experts_with_zero_points_of_their_own_share_a_range_that_holds_all():
+    stored = {}
+    for name, scale, zero_point in ("a", 2.0, -128), ("b", 1.0, 127):  # [0, 510] and [-255, 0]
+        stored[f"{name}.input_scale"] = torch.tensor(scale)
+        stored[f"{name}.input_zero_point"] = torch.tensor([zero_point], dtype=torch.int8)
+    scheme = Scheme("int8", zero_point=True)
+    arguments = static_input_scale(stored, ["a.weight", "b.weight"], scheme)
+    x = torch.tensor([-255.0, 3.0, 510.0])
+    assert torch.equal(quantize(x, scheme, **arguments).dequantize(), x)
