@@ -96,11 +96,9 @@ def stacked(name: str, experts: Sequence[Sequence[Value]], transposed: bool) -> 
 def part_of(whole: Value, expert: int, part: int, parts: int, transposed: bool) -> Value:
     """Returns one expert's gate, up or down matrix, as [N, K].
 
-    Each expert's outputs are `parts` equal matrices, and `part` picks one. A `transposed` stack is
-    [E, K, N].
-
-    `whole` is the stack of all E experts, with N outputs and K inputs. In a gate_up_proj, `parts`
-    is 2, the gate is part 0 and the up part 1.
+    `whole` is the stack of all experts: [experts, parts x N, K], or with the last two axes swapped
+    if `transposed`. `part` picks one of the `parts` matrices. In a gate_up_proj, `parts` is 2, the
+    gate is part 0 and the up part 1.
     """
     if isinstance(whole, QuantizedTensor) and len(whole.scheme.block) == 2:
         out_axis = 2 if transposed else 1

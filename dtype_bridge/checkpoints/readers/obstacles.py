@@ -145,7 +145,8 @@ class Writable:
             fits = _is_gpt_oss_mxfp4(tensor) and tensor.like.shape[1] % _MXFP4_BLOCK == 0
             return "" if fits else "gpt-oss's layout holds only MXFP4 experts"
         inputs = tensor.activations  # The scheme of the layer's inputs, or None.
-        # compressed-tensors needs the inputs' global scale stored, and our convolutions do not.
+        # compressed-tensors has to store the inputs' global scale, so it must be calibrated.
+        # Convolutions are written in our own layout, which needs none.
         if inputs and inputs.global_scale and not (tensor.input_scale or tensor.is_convolution):
             raise CheckpointError(
                 f"{name}: Calibrate first: compressed-tensors stores "

@@ -61,7 +61,7 @@ class GraphCall:
 
     @property
     def has_plain_result(self) -> bool:
-        """Whether its one result is an unquantized tensor."""
+        """Whether it returns one tensor as computed: not cast, scaled or quantized, and no amax."""
         is_cast_or_quantized = self.options.out_dtype or self.options.out_scheme
         return not (is_cast_or_quantized or self.options.amax or "out_scale" in self.operands)
 

@@ -79,7 +79,7 @@ def side_tensors(stored: StoredWeight, weight: RoundedWeight) -> dict[str, Tenso
 
 
 class LayerChange(NamedTuple):
-    weights: dict[str, StoredWeight]  # Those that are converted afterwards.
+    weights: dict[str, StoredWeight]  # The layer's converted weights once this is applied.
     tensors: NewTensors
 
 

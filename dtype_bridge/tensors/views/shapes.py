@@ -268,14 +268,14 @@ def with_row_blocks(q: Quantized) -> Quantized:
 
 
 def with_row_scales(q: Quantized, width: int | None = None) -> Quantized:
-    """Returns the same values in 1-D blocks along the packed axis, by repeating the scales.
+    """Returns the same values in 1-D blocks along the last quantized axis, by repeating the scales.
 
-    `width` is the size of the new blocks, and divides that of the old, which is the default. From
-    (128, 128) to a `width` of 32, each scale is repeated 128 x 4 times. If the blocks change, the
-    result has plain scales, and shares the codes of `q`.
+    `width` is the size of the new blocks. It must divide the old size along that axis, and is that
+    by default. From (128, 128) to a `width` of 32, each scale is repeated 128 x 4 times. If the
+    blocks change, the result has plain scales, and shares the codes of `q`.
     """
     keeps_width = width is None or q.scheme.block == (width,)
-    if len(q.scheme.block) != 2 and keeps_width:
+    if len(q.scheme.block) != 2 and keeps_width:  # It has no 2-D blocks, so nothing changes.
         return q
     q = with_plain_scales(q)
     axis = packed_axis_of(q)
