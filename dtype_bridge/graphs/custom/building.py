@@ -17,7 +17,7 @@ from dtype_bridge.graphs.ops.operands import Operand, check_factors
 from dtype_bridge.graphs.routes.cudnn import library
 from dtype_bridge.graphs.routes.cudnn.lowering.conv import add_scaled_sums
 from dtype_bridge.graphs.routes.cudnn.lowering.matmul import sides
-from dtype_bridge.graphs.routes.cudnn.lowering.methods import multiplications
+from dtype_bridge.graphs.routes.cudnn.lowering.methods import Multiplication, multiplications
 from dtype_bridge.graphs.routes.cudnn.lowering.products import Products
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, staged_at
 from dtype_bridge.graphs.runtime.problem import OperandSpec, spec_of
@@ -25,27 +25,30 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import check_tensor
 
 
+def _check_names(names: Sequence[str]) -> None:
+    is_pair = isinstance(names, tuple | list) and len(names) == 2
+    are_strings = is_pair and all(isinstance(name, str) and name for name in names)
+    if not are_strings or names[0] == names[1]:
+        raise ArgumentError(f"names are two different strings, not {names!r}.")
+
+
 def _check_operands(record: GraphRecord, a: Operand, b: Operand, names: Sequence[str]) -> None:
     """Refuses bad names, a name that another operand has, and what cannot be multiplied.
 
-    `names` are those of a and b, and `record.specs` has the operands of earlier products by name.
-    One of the two may be such an operand, if its spec is the same.
+    `names` are those of a and b. One of the two may be an operand of an earlier product.
     """
-    are_names = isinstance(names, tuple | list) and all(isinstance(n, str) and n for n in names)
-    if not are_names or len(names) != 2 or names[0] == names[1]:
-        raise ArgumentError(f"names are two different strings, not {names!r}.")
-    are_both_taken = record.specs.keys() >= set(names)
-    if are_both_taken:
+    _check_names(names)
+    earlier_specs = record.specs
+    if all(name in earlier_specs for name in names):
         raise ArgumentError(
             f"{names[0]} and {names[1]} are multiplied already. Pass names= for new ones."
         )
     for name, x in zip(names, (a, b), strict=True):
         if not isinstance(x, QuantizedTensor):
             check_tensor(x, name)
-        if name in record.specs and record.specs[name] != spec_of(x):
+        if name in earlier_specs and earlier_specs[name] != spec_of(x):
             raise ArgumentError(f"The graph has another operand named {name}. Pass names=.")
-    # This checks their dtypes.
-    check_factors([a, b])
+    check_factors([a, b])  # Their dtypes.
     if 0 in (*a.shape, *b.shape):
         raise ArgumentError("An axis is empty, and cuDNN takes no empty tensor.")
 
@@ -68,38 +71,42 @@ def _staged(
     return specs, staged_a, staged_b
 
 
+def _note_multiplication(
+    record: GraphRecord, multiplication: Multiplication, names: Sequence[str]
+) -> None:
+    """Records how two operands are multiplied, unless an earlier product takes one another way."""
+    method_name = multiplication.method.name
+    for name in names:
+        if name in record.specs and record.methods.get(name) != method_name:
+            raise ArgumentError("Products that share an operand need weights of one scheme.")
+    record.methods |= dict.fromkeys(names, method_name)
+
+    # One description holds all our products, so it takes the worst that any of them needs.
+    description = record.products
+    if multiplication.upcast >= description.upcast:
+        description.upcast = multiplication.upcast
+        description.reason = multiplication.reason
+    description.cublas_only |= multiplication.cublas_only
+
+
 def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a", "b")) -> Any:
     """Adds a @ b with its operands and their scales, and gives the float32 result [batch, M, N].
 
     The operands may be meta tensors. `names` are theirs when the graph runs, and an operand that
     two products share has the same name in both.
     """
-    # The record has what we have added to this graph. A graph that was compiled is refused.
     record = open_record_of(graph)
     specs, staged_a, staged_b = _staged(record, a, b, names)
-    # These are the operands as cuDNN takes them, and the product's (batch, M, N).
     left, right, product_shape = sides(MATMUL, staged_a, staged_b, names)
-    gpu = record.target.nvidia_gpu
-    # The best way in which this GPU can multiply the two schemes. Its `upcast` ranks where the
-    # operands are dequantized: nowhere, in registers or in memory.
-    multiplication = next(multiplications(left, [right], gpu))
-    # One description holds all our products, and its `name` is the method of the latest one.
-    description = record.products
-    method_name = multiplication.method.name
-    shares_an_operand = not record.specs.keys().isdisjoint(names)
-    if shares_an_operand and description.name != method_name:
-        raise ArgumentError("Products that share an operand need weights of one scheme.")
-
+    ways_best_first = multiplications(left, [right], record.target.nvidia_gpu)
+    multiplication = next(ways_best_first)
+    _note_multiplication(record, multiplication, names)
     record.specs = specs
-    if multiplication.upcast >= description.upcast:  # `check` reports the worst of the products.
-        description.upcast = multiplication.upcast
-        description.reason = multiplication.reason
-    description.name = method_name
-    description.cublas_only = multiplication.cublas_only
-    # This adds the product's inputs and nodes to the description.
-    result_name = Products(description, product_shape).multiply(multiplication.method, left, right)
+
+    products = Products(record.products, product_shape)
+    result_name = products.multiply(multiplication.method, left, right)
     # This adds the description's new nodes to the graph, and their tensors to `record.values`.
-    library.add_to(graph, description, record.values, numbered=False)
+    library.add_to(graph, record.products, record.values, numbered=False)
     return record.values[result_name]
 
 

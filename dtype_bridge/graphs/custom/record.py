@@ -40,6 +40,7 @@ class GraphRecord:
 
     target: Target
     specs: dict[str, OperandSpec] = field(default_factory=dict)  # The products' operands, by name.
+    methods: dict[str, str] = field(default_factory=dict)  # How each of those is multiplied.
     products: Description = field(default_factory=lambda: Description("", Upcast.NONE, ""))
     values: dict[str, Any] = field(default_factory=dict)  # cuDNN's tensors, by the products' names.
     quantized_outputs: dict[str, QuantizedOutput] = field(default_factory=dict)

@@ -23,6 +23,16 @@ def test_two_products_share_an_operand_by_its_name():
     assert sqnr((exact(x) @ (exact(gate) - exact(up)).mT)[None], y) > 120
 
 
+def test_an_operand_is_shared_across_a_product_of_another_scheme():
+    graph = db.pygraph("h100")
+    db.cudnn_matmul(graph, X, W)
+    db.cudnn_matmul(graph, X, meta("fp8", 32, 128).mT, ("c", "d"))
+    with pytest.raises(db.ArgumentError, match="weights of one scheme"):
+        db.cudnn_matmul(graph, X, meta("fp8", 32, 128).mT, ("a", "e"))
+    db.cudnn_matmul(graph, X, W, ("a", "e"))
+    assert list(record_of(graph).specs) == list("abcde")
+
+
 def test_a_users_own_tensor_may_come_before_a_product_and_keep_its_uid():
     graph, (a, b, shift) = db.pygraph("h100"), torch.randn(3, 1, 8, 8).to(BF16)
     port = db.cudnn_tensor(graph, shift, "shift", uid=1)
@@ -82,6 +92,8 @@ def test_a_graph_reports_the_worst_upcast_of_its_products(kinds, upcast, reason)
 def test_fp8_blocks_are_for_cublaslt_alone():
     graph = db.pygraph("h100")
     db.cudnn_matmul(graph, meta("fp8_group", 48, 128), meta("fp8_block", 128, 128).mT)
+    assert record_of(graph).products.cublas_only
+    db.cudnn_matmul(graph, X, meta(BF16, 32, 128).mT, ("x", "w"))
     assert record_of(graph).products.cublas_only
 
 
