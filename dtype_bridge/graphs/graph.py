@@ -9,7 +9,7 @@ bucket is a rounded-up number of rows: all sizes that round to it share a kernel
 import textwrap
 import typing
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -52,6 +52,20 @@ def _shape_and_type(x: Operand | None) -> tuple[object, ...]:
     return tuple(x.shape), x.dtype
 
 
+def _by_name(
+    names: Sequence[str], positional: Sequence[object], named: Mapping[str, object]
+) -> dict[str, object]:
+    """Returns a call's arguments by name, or raises if they do not fit the operator's `names`."""
+    if len(positional) > len(names):
+        raise ArgumentError(f"This graph takes {len(names)} operands at most.")
+    given = dict(zip(names, positional, strict=False))
+    for name, value in named.items():
+        if name not in names or name in given:
+            raise ArgumentError(f"This graph takes {', '.join(names)}, each once, not {name}.")
+        given[name] = value
+    return given
+
+
 class Graph:
     """Made by `graph`, `matmul_graph` and `conv_graph`. It keeps no tensor's memory alive."""
 
@@ -82,13 +96,7 @@ class Graph:
         """
         operator = self._problem.operator
         names = operator.operand_names
-        if len(positional) > len(names):
-            raise ArgumentError(f"This graph takes {len(names)} operands at most.")
-        given = dict(zip(names, positional, strict=False))
-        for name, value in named.items():
-            if name not in names or name in given:
-                raise ArgumentError(f"This graph takes {', '.join(names)}, each once, not {name}.")
-            given[name] = value
+        given = _by_name(names, positional, named)
         # A number given as `out_scale` becomes a tensor on the first operand's device.
         first_operand = given.get(names[0])
         given["out_scale"] = as_scale(given.get("out_scale"), first_operand)
@@ -213,20 +221,17 @@ class Graph:
         target = self._target(gpu)
         route = self._policy.route
         library.require_compiler()
-        compiled_keys = set()
+        compiled_keys: set[Hashable] = set()
         problems = [self._problem] if max_rows is None else self._problems_up_to(max_rows)
         for problem in problems:
             choices = selection.choice_and_fallbacks(problem, target, route)
             if not choices:
-                raise UnsupportedGraphError(selection.no_kernel(self._problem, target, route))
-            # The first is the kernel that a run would try first. All of them are compiled by now.
-            best = choices[0].candidate
-            if self._policy.strict and best.upcast:
-                raise UnsupportedGraphError(f"{best.reason} strict=True refuses that.")
-            # A kernel has no key if nothing was compiled for it, as with torch's own operators.
-            compiled_keys |= {
-                choice.kernel.key for choice in choices if choice.kernel.key is not None
-            }
+                raise UnsupportedGraphError(selection.no_kernel(problem, target, route))
+            tried_first = choices[0].candidate
+            if self._policy.strict and tried_first.upcast:
+                raise UnsupportedGraphError(f"{tried_first.reason} strict=True refuses that.")
+            compiled_keys.update(choice.kernel.key for choice in choices)
+        compiled_keys.discard(None)  # torch's own operators need no compiling, and have no key.
         return len(compiled_keys)
 
     def autotune(

@@ -166,6 +166,8 @@ def test_precompiling_refuses_what_a_run_would_refuse():
             db.graph(db.linear, X, W, strict=True).precompile("h100")
         with refusal("The route 'b' has no kernel", db.UnsupportedGraphError):
             db.graph(db.linear, X, W, route="b").precompile("h100")
+        with refusal(repr(db.graph(db.linear, X[:1], W)), db.UnsupportedGraphError):
+            db.graph(db.linear, X, W, route="b").precompile("h100", max_rows=8)
 
 
 @pytest.mark.usefixtures("no_compiler_needed")
