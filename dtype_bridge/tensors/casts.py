@@ -41,19 +41,24 @@ def _check_bytes(tensor: Tensor, role: str) -> None:
         raise ArgumentError(f"{role} must be bytes (uint8), but got {tensor.dtype}.")
 
 
+def _is_stochastic(rounding: str, generator: torch.Generator | None) -> bool:
+    """Returns whether `rounding` is stochastic. Raises if it is unknown or needs no generator."""
+    mode = rounding.strip().lower() if isinstance(rounding, str) else None
+    if mode not in ("nearest", "stochastic"):
+        raise ArgumentError(f'rounding is "nearest" or "stochastic", not {rounding!r}.')
+    if mode == "nearest" and generator is not None:
+        raise ArgumentError('A generator goes with rounding="stochastic".')
+    return mode == "stochastic"
+
+
 def seed_for(x: Tensor, rounding: str, generator: torch.Generator | None) -> Tensor | None:
     """Returns a seed for stochastic rounding, drawn with no device sync, or None for nearest.
 
     The seed is one int64 on the device of `x`. It raises for an unknown `rounding`, and for a
     `generator` that is of the wrong type or comes with "nearest".
     """
-    mode = rounding.strip().lower() if isinstance(rounding, str) else None
-    if mode == "nearest" and generator is None:
+    if not _is_stochastic(rounding, generator):
         return None
-    if mode == "nearest":
-        raise ArgumentError('A generator goes with rounding="stochastic".')
-    if mode != "stochastic":
-        raise ArgumentError(f'rounding is "nearest" or "stochastic", not {rounding!r}.')
     if generator is None:
         return torch.randint(2**62, (1,), device=x.device)
     if not isinstance(generator, torch.Generator):
@@ -213,6 +218,24 @@ def _round_stochastically(x: Tensor, record: Format, seed: Tensor) -> Tensor:
     return result
 
 
+def _torch_dtype_of(record: Format) -> torch.dtype:
+    """Returns torch's dtype for a format, or raises with the way out if torch has none."""
+    if record.name in storage.TORCH_DTYPES:
+        return storage.TORCH_DTYPES[record.name]
+    message = f"torch {torch.__version__} has no {record.name}."
+    if is_low_precision(record):
+        message += f' Get its codes with encode(x, "{record.name}").'
+    raise NoEquivalentError(message)
+
+
+def _check_pairs_fit(x: Tensor) -> None:
+    if x.dim() == 0 or x.shape[-1] % 2:
+        raise ArgumentError(
+            f"FP4 is packed in pairs along the last axis, which is odd in {tuple(x.shape)}. "
+            'Pad it, or use encode(x, "fp4") or quantize(x, "fp4"), which take any shape.'
+        )
+
+
 def cast(
     x: Tensor,
     dtype: object,
@@ -231,15 +254,11 @@ def cast(
     """
     check_tensor(x, "x")
     record = format_of(dtype)
-    target = storage.TORCH_DTYPES.get(record.name)
-    if target is None:
-        way_out = (
-            f' Get its codes with encode(x, "{record.name}").' if is_low_precision(record) else ""
-        )
-        raise NoEquivalentError(f"torch {torch.__version__} has no {record.name}.{way_out}")
+    target = _torch_dtype_of(record)
     # Even with no change of dtype, saturating turns infinity into the largest finite value.
     clamps_infinity = saturate and is_low_precision(record) and record.has_infinity
     if x.dtype == target and not clamps_infinity:
+        _is_stochastic(rounding, generator)  # Nothing is rounded, but a wrong option is refused.
         return x
     # FP4 is decoded first, since only this function knows its `packed_axis`.
     if x.dtype == FP4_PAIRS:
@@ -255,11 +274,7 @@ def cast(
         x = _round_stochastically(x, record, seed)
         seed = None
     if target == FP4_PAIRS:
-        if x.dim() == 0 or x.shape[-1] % 2:
-            raise ArgumentError(
-                f"FP4 is packed in pairs along the last axis, which is odd in {tuple(x.shape)}. "
-                'Pad it, or use encode(x, "fp4") or quantize(x, "fp4"), which take any shape.'
-            )
+        _check_pairs_fit(x)
         return _encode(x, record, bits=4, saturate=saturate, seed=seed).view(target)
     if is_low_precision(record):
         return _encode(_to_float(x), record, bits=8, saturate=saturate, seed=seed).view(target)

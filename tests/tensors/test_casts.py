@@ -211,6 +211,7 @@ BYTES = torch.zeros(2, 6, dtype=torch.uint8)
         ),
         (lambda: db.cast(torch.ones(2), "fp8", rounding=None), "not None"),
         (lambda: db.cast(torch.ones(2), "fp8", rounding="even"), "not 'even'"),
+        (lambda: db.cast(torch.ones(2), "float32", rounding="even"), "not 'even'"),
         (lambda: db.decode(torch.ones(2).half(), "fp8"), "must be bytes"),
         (lambda: db.unpack(BYTES, 5), "multiple of 5"),
         (lambda: db.unpack(BYTES.view(torch.float4_e2m1fn_x2).mT, 4), "last axis"),
