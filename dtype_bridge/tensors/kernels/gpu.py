@@ -205,6 +205,15 @@ def _measure_launch(values: Tensor, job: Job, signed: bool) -> tuple[Launch, Ten
     return launch, extremes, programs_per_range
 
 
+def _kernel_sizes(job: Job, config: QuantizeConfig) -> tuple[int, ...]:
+    """Returns the kernels' size arguments: the tensor's shape, a row's bytes, and a block's."""
+    row_bytes = packed_bytes(job.columns, job.bits)
+    # A block is cut to the tensor's height, but not below that of the compiled kernel's piece.
+    block_rows = min(job.block_rows, max(job.rows, config.height))
+    block_columns = min(job.block_columns, job.columns)
+    return *job.shape, row_bytes, block_rows, block_columns
+
+
 def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch]:
     """Returns the launches of the kernel "quantize" or "dequantize", after any measuring one.
 
@@ -217,25 +226,22 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
     assert config is not None
     if values.dtype == torch.bfloat16:
         values = values.view(torch.int16)  # The kernels convert bfloat16 from its bits.
+
+    # A first pass may have to find the range of each oversized block, or of the whole tensor.
     steps = []
-    extremes = None  # The partial ranges that `measure` writes, if it runs.
-    measurers = 0  # How many of its programs share each range.
-    # A first pass finds the range of each oversized block, or of the whole tensor.
+    partial_ranges = None
+    programs_per_range = 0
     if config.measured or config.find_global:
         is_affine = buffers.zero_point is not None
-        measure_launch, extremes, measurers = _measure_launch(values, job, signed=is_affine)
-        steps.append(measure_launch)
+        first_pass, partial_ranges, programs_per_range = _measure_launch(values, job, is_affine)
+        steps.append(first_pass)
 
-    # Each program takes `config.pieces` pieces.
-    programs = ceil_div(_count_pieces(job, config.height, config.width), config.pieces)
-    # A block is cut to the tensor's height, but not below that of the compiled kernel's piece.
-    block_rows = min(job.block_rows, max(job.rows, config.height))
-    block_columns = min(job.block_columns, job.columns)
-    row_bytes = packed_bytes(job.columns, job.bits)
-    sizes = *job.shape, row_bytes, block_rows, block_columns
-    arguments = values, *other_buffers, extremes, measurers, *sizes, config
+    piece_count = _count_pieces(job, config.height, config.width)
+    program_count = ceil_div(piece_count, config.pieces)
+    sizes = _kernel_sizes(job, config)
+    arguments = values, *other_buffers, partial_ranges, programs_per_range, *sizes, config
     options = {"num_warps": 16 if config.rule == "search" else 4, **OPTIONS}
-    steps.append(Launch(getattr(triton_kernels, name), (programs,), arguments, options))
+    steps.append(Launch(getattr(triton_kernels, name), (program_count,), arguments, options))
     return steps
 
 
@@ -272,8 +278,8 @@ def _run(name: str, buffers: Buffers, job: Job, convert: str = "") -> None:
 def _matches_reference(convert: str, job: Job, device: torch.device) -> bool:
     """Returns whether the PTX `convert` gives the same codes on `device` as torch operations do.
 
-    Only the job's element and bits are used. The inputs are every bfloat16, which includes each
-    tie, and the float32 on either side of it.
+    It warns if the codes differ, or if the kernel cannot run. Only the job's element and bits are
+    used. The inputs are every bfloat16, which includes each tie, and the float32 on either side.
     """
     # A bfloat16 is the top 16 bits of a float32.
     value_bits = torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cpu") << 16
@@ -285,15 +291,22 @@ def _matches_reference(convert: str, job: Job, device: torch.device) -> bool:
     expected = torch.empty(packed_bytes(count, job.bits), dtype=torch.uint8, device="cpu")
     reference.quantize(Buffers(values, expected), plain_cast)
     codes = torch.empty_like(expected, device=device)
-    _run("quantize", Buffers(values.to(device), codes), plain_cast, convert)
-    return torch.equal(codes.cpu(), expected)
+    config = config_for(plain_cast, values.dtype, convert)
+    steps = launches("quantize", Buffers(values.to(device), codes), plain_cast, convert)
+    if not try_launching("quantize", config, steps):
+        return False
+    if torch.equal(codes.cpu(), expected):
+        return True
+    message = f"This GPU rounds to {job.element} differently, so it is done in software."
+    warnings.warn(message, stacklevel=1)
+    return False
 
 
 def conversion(job: Job, device: torch.device) -> str:
     """Returns the PTX of the GPU's conversion instruction, or "" to convert in software.
 
-    An instruction is checked at its first use, which waits for the GPU. If it rounds wrongly, this
-    warns and never uses it. The result is also "" for a job that does not saturate, and while a
+    An instruction is checked at its first use, which waits for the GPU. One that does not pass is
+    never used. The result is also "" for a job that does not saturate, and while a
     CUDA graph is captured before that check.
     """
     key = job.element, job.bits, device
@@ -301,12 +314,7 @@ def conversion(job: Job, device: torch.device) -> str:
         convert = conversion_for(job.element, job.bits, capability_of(device))
         if convert and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return ""  # A CUDA graph cannot wait, so the check is left to a later call.
-        # The check runs the instruction on the GPU, and compares with torch operations.
         if convert and not _matches_reference(convert, job, device):
-            warnings.warn(
-                f"This GPU rounds to {job.element} differently, so it is done in software.",
-                stacklevel=1,
-            )
             convert = ""
         _conversions[key] = convert
     return _conversions[key] if job.saturate else ""  # The instructions always saturate.

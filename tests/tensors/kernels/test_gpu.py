@@ -355,6 +355,13 @@ def test_an_instruction_that_fails_its_check_is_reported_once(unused_gpu, monkey
     assert [warning.filename for warning in caught] == [gpu.__file__]
 
 
+def test_an_instruction_whose_check_cannot_run_is_not_used(unused_gpu, monkeypatch):
+    monkeypatch.setattr(Launch, "run", mock.Mock(side_effect=RuntimeError("no compiler")))
+    with pytest.warns(RuntimeWarning, match="no compiler") as caught:
+        assert gpu.conversion(CAST, CPU) == ""
+    assert len(caught) == 1
+
+
 def test_the_check_waits_until_no_graph_is_being_captured(unused_gpu, monkeypatch):
     monkeypatch.setattr(
         torch.cuda, "is_current_stream_capturing", mock.Mock(side_effect=[True, False])
