@@ -58,6 +58,15 @@ def _meta(entry: LayerPlan, shape: Sequence[int]) -> Tensor:
     return torch.empty(shape, dtype=entry.compute or entry.dtype, device="meta")
 
 
+def _static_input_scales(entry: LayerPlan) -> list[Tensor]:
+    """Returns meta tensors for the input's calibrated scale and zero point, if it has them."""
+    if entry.activations is None or not entry.is_static:
+        return []
+    scale = torch.empty((), dtype=torch.float32, device="meta")
+    zero_point = torch.empty((), dtype=torch.uint8, device="meta")
+    return [scale, zero_point][: static_count(entry.activations)]
+
+
 def _prepared_input(entry: LayerPlan, shape: Sequence[int]) -> tuple[Operand, Cost]:
     """Returns the input as the layer hands it to its operator, and what making it costs.
 
@@ -65,12 +74,7 @@ def _prepared_input(entry: LayerPlan, shape: Sequence[int]) -> tuple[Operand, Co
     entry says so.
     """
     x = torch.empty(shape, dtype=entry.dtype, device="meta")
-    # Placeholders for the static scales. The list stays empty for dynamic ones.
-    static_scales = []
-    if entry.activations is not None and entry.is_static:  # Calibration has fixed the scale.
-        # The scale, and the zero point if the scheme has one.
-        dtypes = [torch.float32, torch.uint8][: static_count(entry.activations)]
-        static_scales = [x.new_empty((), dtype=dtype) for dtype in dtypes]
+    static_scales = _static_input_scales(entry)
     # `cost_of` counts the bytes of every tensor that a function makes and does not return. The
     # prepared input has to be counted, so `prepare` passes it out through this list.
     prepared: list[Operand] = []
@@ -128,13 +132,33 @@ def _graph_of_convolution(entry: LayerPlan, x: Operand, call: ConvolutionCall) -
     )
 
 
+def _is_lookup(entry: LayerPlan) -> bool:
+    """Returns whether the layer is an embedding, of which a plan records only the class's name."""
+    multiplies = entry.bias_values > 0 or entry.activations is not None or len(entry.shape) != 2
+    return "Embedding" in entry.type and not multiplies
+
+
+def _with_cost(support: Support, cost: Cost) -> Support:
+    """Returns the result of `check`, with more launches and staged bytes."""
+    if not support.launches:  # No kernel was found, so there is no cost to add to.
+        return support
+    return Support(
+        status=support.status,
+        engine=support.engine,
+        reason=support.reason,
+        route=support.route,
+        launches=support.launches + cost.launches,
+        staged_bytes=support.staged_bytes + cost.staged_bytes,
+    )
+
+
 def _support_of(entry: LayerPlan, gpu: object, rows: int) -> Support:
     """Returns how the GPU runs a layer, with the cost of preparing its input added.
 
     A matrix is checked with `rows` rows of input, and a convolution with the largest input that
     calibration saw. Without one, the result is "unknown". An embedding is always "native".
     """
-    if "Embedding" in entry.type:
+    if _is_lookup(entry):
         return _LOOKUP
     if entry.convolution is not None:
         x, input_cost = _prepared_input(entry, entry.convolution.input_shape)
@@ -147,12 +171,7 @@ def _support_of(entry: LayerPlan, gpu: object, rows: int) -> Support:
     # A grouped transposed convolution with row scales was checked with a dequantized weight.
     if entry.held_groups > 1 and support.status == "native":
         return _DEQUANTIZED
-    if not support.launches:  # The graph has no cost to which the input's could be added.
-        return support
-    launches = support.launches + input_cost.launches
-    staged_bytes = support.staged_bytes + input_cost.staged_bytes
-    status, engine, reason = support
-    return Support(status, engine, reason, support.route, launches, staged_bytes)
+    return _with_cost(support, input_cost)
 
 
 def of_layers(layers: Mapping[str, LayerPlan], gpu: object, rows: int) -> SupportTable:

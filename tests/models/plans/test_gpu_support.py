@@ -186,6 +186,11 @@ def test_an_embedding_and_a_convolution_of_unknown_size_need_no_graph():
     assert support_of(scheme=FP8, shape=(5, 96, 3)).status == "unknown"
 
 
+@pytest.mark.parametrize("fields", [{"bias_values": 5}, {"activations": FP8}, {"shape": (5, 9, 3)}])
+def test_a_layer_that_multiplies_is_no_lookup_whatever_its_name(fields, graphs):
+    assert "looks rows up" not in support_of(scheme=FP8, type="PatchEmbedding", **fields).reason
+
+
 @pytest.mark.parametrize(
     ("fields", "launches"),
     [
