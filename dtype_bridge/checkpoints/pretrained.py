@@ -37,91 +37,101 @@ class _Placement(NamedTuple):
     offload_folder: object = None
 
 
-def _model_in(
-    path: Path,
-    dtype: torch.dtype,
-    placement: _Placement,
-    activations: bool,
-    building: BuildOptions,
-    is_part: bool,
-) -> Any:
-    """Builds, fills, places and returns the model of one checkpoint.
+class _LoadRequest(NamedTuple):
+    """What the user asked `from_pretrained` for, once the folder is found."""
 
-    If the folder has peft adapters, it comes as a PeftModel. A part of a pipeline, which `is_part`
-    marks, gets them in place instead.
+    dtypes: Mapping[str, torch.dtype]  # By the name of a pipeline's part, or else "default".
+    placement: _Placement
+    activations: bool  # Whether inputs are quantized as the config says.
+    variant: str | None  # A suffix of the weights' files, such as "fp16".
+    trust_remote_code: bool
+    library_options: Mapping[str, Any]
 
-    `dtype` is that of the unquantized tensors. With `activations`, inputs are quantized as the
-    config says. `building` has the config's overrides, and the folder whose code may be run.
-    """
-    checkpoint = Checkpoint(path)
+
+def _base_model_in(checkpoint: Checkpoint, request: _LoadRequest, part: str = "default") -> Any:
+    """Builds, fills, places and returns the model of one checkpoint, without any adapters."""
     folder = checkpoint._folder
-    # A blank model has its parameters on the meta device.
+    dtype = request.dtypes.get(part, request.dtypes["default"])
+    trusted_folder = folder if request.trust_remote_code else None
+    building = BuildOptions(trusted_folder, settings=request.library_options)
     model = blank_model(checkpoint.config, dtype, building)
-    load_base(model, checkpoint, placement.device, activations)  # It fills all but the adapters.
-    if placement.device_map is not None:
-        accelerate.dispatch(
-            model, placement.device_map, placement.max_memory, placement.offload_folder
-        )
+
+    device, device_map, max_memory, offload_folder = request.placement
+    load_base(model, checkpoint, device, request.activations)
+    if device_map is not None:
+        accelerate.dispatch(model, device_map, max_memory, offload_folder)
+
     if not is_diffusers(checkpoint.config):
         model.config.name_or_path = str(folder.resolve())  # `save` looks for the tokenizer there.
     if (folder / "generation_config.json").exists() and hasattr(model, "generation_config"):
         transformers = require("transformers", None)
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return model
+
+
+def _model_in(
+    path: Path, request: _LoadRequest, part: str = "default", in_place: bool = False
+) -> Any:
+    """Returns the model of one checkpoint.
+
+    If the folder has peft adapters, it comes as a PeftModel, or gets them `in_place`.
+    """
+    checkpoint = Checkpoint(path)
+    model = _base_model_in(checkpoint, request, part)
+    folder = checkpoint._folder
     if not adapters.stored_in(folder):
         return model
-    return adapters.injected(model, folder) if is_part else adapters.attached(model, folder)
+    return adapters.injected(model, folder) if in_place else adapters.attached(model, folder)
 
 
-def _pipeline_in(
-    root: Path,
-    dtypes: Mapping[str, torch.dtype],
-    placement: _Placement,
-    activations: bool,
-    variant: str | None,
-    options: Mapping[str, Any],
-) -> Any:
-    """Returns the pipeline. We load its converted parts, and diffusers the rest.
-
-    A part is one of its models. `dtypes` is by the parts' names, with "default" for the rest.
-    `variant` is a suffix of the weights' files, such as "fp16". `options` go to diffusers' own
-    `from_pretrained`, and a part that is among them is not loaded.
-    """
+def _our_parts(root: Path, request: _LoadRequest) -> dict[str, Any]:
+    """Loads a pipeline's denoisers and any other model of it that we wrote, by their names."""
+    # The options are for the pipeline, and a device map applies once diffusers has worked it out.
+    for_part = request._replace(placement=_Placement(request.placement.device), library_options={})
     parts = {}
-    # The subfolders of the denoisers, and of any other part that we wrote.
-    for folder in converted_parts(root):
-        # An early pipeline has no subfolders. `folder` is then "", and its index names the part.
-        name = folder or sole_part(root) or ""
-        is_given_by_user = name in options
+    for subfolder in converted_parts(root):
+        # An early pipeline has no subfolders. `subfolder` is then "", and its index names the part.
+        name = subfolder or sole_part(root) or ""
+        is_given_by_user = name in request.library_options
         if not is_given_by_user:
-            path = weights_of_variant(root / folder, variant)
-            dtype = dtypes.get(name, dtypes["default"])
-            parts[name] = _model_in(
-                path,
-                dtype,
-                # A device map is applied below, once diffusers has worked it out.
-                _Placement(placement.device),
-                activations,
-                BuildOptions(),
-                is_part=bool(folder),
-            )
+            path = weights_of_variant(root / subfolder, request.variant)
+            parts[name] = _model_in(path, for_part, part=name, in_place=bool(subfolder))
+    return parts
 
-    # diffusers loads the other parts. It takes every placement option but `device`.
-    placement_options = {
-        key: value for key, value in placement._asdict().items() if value is not None
-    }
-    device = placement_options.pop("device", None)
+
+def _options_for_diffusers(request: _LoadRequest) -> dict[str, Any]:
+    """Returns the user's options that diffusers takes, which are all but `device`."""
+    options = dict(request.library_options)
+    for name, value in request.placement._asdict().items():
+        if value is not None and name != "device":
+            options[name] = value
+    if request.trust_remote_code:
+        options["trust_remote_code"] = True
+    return options
+
+
+def _pipeline_in(root: Path, request: _LoadRequest) -> Any:
+    """Returns the pipeline. We load its converted parts, and diffusers the rest."""
+    our_parts = _our_parts(root, request)
     pipeline = require("diffusers", None).DiffusionPipeline.from_pretrained(
         root,
-        torch_dtype=dict(dtypes),
-        variant=variant or variant_of(root),  # A part may have weights in only one variant.
-        **parts,
-        **placement_options,
-        **options,
+        torch_dtype=dict(request.dtypes),
+        variant=request.variant or variant_of(root),  # A part may have weights in only one variant.
+        **our_parts,
+        **_options_for_diffusers(request),
     )
     if device_map := getattr(pipeline, "hf_device_map", None):
-        for name, part in parts.items():  # diffusers moves no part that it is given.
+        for name, part in our_parts.items():  # diffusers moves no part that it is given.
             part.to(device_map[name] if isinstance(device_map, Mapping) else device_map)
+    device = request.placement.device
     return pipeline if device is None else pipeline.to(device)
+
+
+def _stored_dtypes(root: Path, variant: str | None) -> dict[str, torch.dtype]:
+    """Returns the weights' dtype as "default", and any that `save` noted for each part."""
+    first_part = converted_parts(root)[0]  # It is "" for anything but a pipeline.
+    first_checkpoint = Checkpoint(weights_of_variant(root / first_part, variant))
+    return {"default": own_dtype(first_checkpoint), **noted_dtypes(root)}
 
 
 def _given_dtypes(dtype: object) -> dict[str, torch.dtype]:
@@ -160,24 +170,18 @@ def from_pretrained(
     torch_dtype = options.pop("torch_dtype", None)  # As in transformers, `dtype` wins.
     dtype = dtype or torch_dtype
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
-    options = {key: value for key, value in options.items() if key not in _IGNORED_OPTIONS}
+    library_options = {key: options[key] for key in options if key not in _IGNORED_OPTIONS}
     # A local folder or a single file of weights. A hub name is downloaded first.
     root = located(name_or_folder, subfolder or "", variant, **hub_options)
-    # A part is the subfolder of one model of a pipeline, such as "transformer". These are the parts
-    # that may be quantized. Anything but a pipeline has the one part "", which is `root` itself.
-    first_part = converted_parts(root)[0]
-    # The index or file of that variant, such as "fp16", or else the part's folder.
-    first_path = weights_of_variant(root / first_part, variant)
-    if dtype is None or dtype == "auto":
-        # The first part's dtype, and any that `save` recorded for each part of a pipeline.
-        dtypes = {"default": own_dtype(Checkpoint(first_path)), **noted_dtypes(root)}
-    else:
-        dtypes = _given_dtypes(dtype)
-    placement = _Placement(device, device_map, max_memory, offload_folder)
+    keeps_stored_dtype = dtype is None or dtype == "auto"
+    request = _LoadRequest(
+        dtypes=_stored_dtypes(root, variant) if keeps_stored_dtype else _given_dtypes(dtype),
+        placement=_Placement(device, device_map, max_memory, offload_folder),
+        activations=activations,
+        variant=variant,
+        trust_remote_code=trust_remote_code,
+        library_options=library_options,
+    )
     if is_pipeline_folder(root):
-        if trust_remote_code:
-            options["trust_remote_code"] = True
-        return _pipeline_in(root, dtypes, placement, activations, variant, options)
-    folder = root if root.is_dir() else root.parent
-    building = BuildOptions(trusted_folder=folder if trust_remote_code else None, settings=options)
-    return _model_in(first_path, dtypes["default"], placement, activations, building, is_part=False)
+        return _pipeline_in(root, request)
+    return _model_in(weights_of_variant(root, variant), request)

@@ -95,23 +95,28 @@ def _rearranged(tensors: list[ExportedTensor], names: DiskNames) -> Iterator[Exp
             yield ExportedTensor(disk_name, values, values.detach)
 
 
-def _exported_tensors(source: ModelSource, names: DiskNames) -> list[ExportedTensor]:
-    """Returns the model's tensors, but for its adapters', sorted by their names on disk."""
-    survey = source.survey
-    # Tied tensors share an `identity`. An untied one is alone in its list.
-    ties: dict[int, list[ModelTensor]] = defaultdict(list)
+def _ties(survey: Survey, names: DiskNames) -> list[list[ModelTensor]]:
+    """Groups the model's tensors, but for its adapters', by the values that they share."""
+    by_identity: dict[int, list[ModelTensor]] = defaultdict(list)
     for tensor in survey.saved_tensors():
-        if not (names.has_adapters and survey.in_adapter(tensor.name)):
-            ties[tensor.identity].append(tensor)
+        is_of_adapter = names.has_adapters and survey.in_adapter(tensor.name)
+        if not is_of_adapter:
+            by_identity[tensor.identity].append(tensor)
+    return list(by_identity.values())
+
+
+def _exported_tensors(source: ModelSource, names: DiskNames) -> list[ExportedTensor]:
+    """Returns the model's tensors, but for its adapters', sorted by their names on disk.
+
+    A tied weight is written once, under its first name. A quantized one is written under every
+    name, because loaders do not tie quantized layers.
+    """
     exported = []
-    for tied in ties.values():
-        # A tied weight is written once, under its first name. A quantized one is written under
-        # every name, because loaders do not tie quantized layers.
+    for tied in _ties(source.survey, names):
         first, *others = [_exported(source, each, names, tied) for each in tied]
         exported.append(first)
-        # Only a quantized tensor has a `group`, and an `obstacle` has it written unquantized.
-        is_written_quantized = first.group is not None and not first.obstacle
-        if is_written_quantized:
+        is_quantized = first.group is not None
+        if is_quantized and not first.obstacle:  # An obstacle has it written unquantized.
             exported += others
     return sorted(_rearranged(exported, names), key=lambda tensor: tensor.name)
 
@@ -175,16 +180,16 @@ def _contents(source: ModelSource, names: DiskNames, folder: Path) -> FolderCont
     )
 
 
-def _save_pipeline(pipeline: Any, folder: Path, overwrite: bool, shard_bytes: int) -> None:
+def _save_pipeline(pipeline: Any, output: OutputFolder) -> None:
     """Saves a pipeline's converted parts, and has their own libraries save the others."""
     # The draft takes the folder's place when this block ends without an error.
-    with drafting(folder, overwrite) as draft:
+    with drafting(output.folder, output.overwrite) as draft:
         pipeline.save_config(draft)
         # Each part's dtype goes into model_index.json, for `from_pretrained` to restore.
         note_dtypes(draft, pipelines.modules_of(pipeline))
         for name, part in pipeline.components.items():
             if isinstance(part, nn.Module) and any(map(converted_weights, part.modules())):
-                save(part, draft / name, shard_bytes=shard_bytes)
+                save(part, draft / name, shard_bytes=output.shard_bytes, for_vllm=output.for_vllm)
             elif part is not None:
                 part.save_pretrained(draft / name)
 
@@ -233,17 +238,42 @@ def save(
 
     `shard_bytes` limits the size of a file. A model that wraps a transformers model and saves
     itself, as a sentence model does, is written by its own `save_pretrained`, and `shard_bytes` and
-    `for_vllm` are then not used. Nor is `for_vllm` for a pipeline.
+    `for_vllm` are then not used.
     """
-    if pipelines.is_pipeline(model):
-        _save_pipeline(model, as_path(folder), overwrite, shard_bytes)
-        return
-    if _is_a_wrapper(model):
-        with drafting(as_path(folder), overwrite) as draft:
-            model.save_pretrained(str(draft))
-        return
     output = OutputFolder(as_path(folder), overwrite, shard_bytes, for_vllm=for_vllm)
-    _write_model(ModelSource(Survey(model)), output)
+    if pipelines.is_pipeline(model):
+        _save_pipeline(model, output)
+    elif _is_a_wrapper(model):
+        with drafting(output.folder, overwrite) as draft:
+            model.save_pretrained(str(draft))
+    else:
+        _write_model(ModelSource(Survey(model)), output)
+
+
+def _check_library_options(options: Mapping[str, Any]) -> None:
+    """Refuses those options of the libraries' `save_pretrained` that ask for another format."""
+    for name, value in options.items():
+        if name in _AS_WE_SAVE and value != _AS_WE_SAVE[name]:
+            raise CheckpointError(
+                f"A quantized model is saved as safetensors under the usual names, and not with "
+                f"{name}={value!r}. To upload it, call push_to_hub."
+            )
+
+
+def _shard_bytes(max_shard_size: int | str | None) -> int:
+    """Returns the bytes of a size that is a number or a text such as "5GB", or else the default."""
+    if max_shard_size is None:
+        return SHARD_BYTES
+    if isinstance(max_shard_size, str):
+        from pydantic import ByteSize, TypeAdapter  # It is slow to import.
+
+        return int(TypeAdapter(ByteSize).validate_python(max_shard_size))
+    return max_shard_size
+
+
+def _is_first_rank() -> bool:
+    has_ranks = distributed.is_available() and distributed.is_initialized()
+    return not has_ranks or distributed.get_rank() == 0
 
 
 def save_pretrained(
@@ -264,24 +294,12 @@ def save_pretrained(
     `state_dict` gives values to write in place of the model's own. `max_shard_size` is a number of
     bytes, or a text such as "5GB". `for_vllm` is as in `save`.
     """
-    for name, value in options.items():
-        if value != _AS_WE_SAVE.get(name, value):  # An option that is not listed always passes.
-            raise CheckpointError(
-                f"A quantized model is saved as safetensors under the usual names, and not with "
-                f"{name}={value!r}. To upload it, call push_to_hub."
-            )
+    _check_library_options(options)
     source = ModelSource(Survey(model), state_dict)
-    has_ranks = distributed.is_available() and distributed.is_initialized()
-    is_first_rank = not has_ranks or distributed.get_rank() == 0
-    if not (source.is_sharded or (is_main_process and is_first_rank)):
+    is_sole_writer = is_main_process and _is_first_rank()
+    if not source.is_sharded and not is_sole_writer:
         return
-    shard_bytes = SHARD_BYTES
-    if isinstance(max_shard_size, str):
-        from pydantic import ByteSize, TypeAdapter  # It is slow to import.
-
-        shard_bytes = int(TypeAdapter(ByteSize).validate_python(max_shard_size))
-    elif max_shard_size is not None:
-        shard_bytes = max_shard_size
+    shard_bytes = _shard_bytes(max_shard_size)
     output = OutputFolder(
         as_path(save_directory), overwrite=True, shard_bytes=shard_bytes, for_vllm=for_vllm
     )

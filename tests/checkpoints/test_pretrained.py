@@ -163,19 +163,28 @@ class OwnModel(LlamaForCausalLM):
 """
 
 
-def test_a_models_code_runs_only_if_it_is_trusted(model, tmp_path, monkeypatch):
+@pytest.fixture
+def give_own_code(tmp_path, monkeypatch):
+    """Returns a function that gives a saved model a class of its own, which touches "ran"."""
     monkeypatch.setattr(
         "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules")
     )
-    checkpoints.save(model, folder := tmp_path / "model")
-    (folder / "modeling_own.py").write_text(CODE.format(mark=str(tmp_path / "ran")))
-    config = json.loads((folder / "config.json").read_text())
-    config |= {
-        "architectures": ["OwnModel"],
-        "auto_map": {"AutoModelForCausalLM": "modeling_own.OwnModel"},
-    }
-    (folder / "config.json").write_text(json.dumps(config))
 
+    def give(folder):
+        (folder / "modeling_own.py").write_text(CODE.format(mark=str(tmp_path / "ran")))
+        config = json.loads((folder / "config.json").read_text())
+        config |= {
+            "architectures": ["OwnModel"],
+            "auto_map": {"AutoModelForCausalLM": "modeling_own.OwnModel"},
+        }
+        (folder / "config.json").write_text(json.dumps(config))
+
+    return give
+
+
+def test_a_models_code_runs_only_if_it_is_trusted(model, tmp_path, give_own_code):
+    checkpoints.save(model, folder := tmp_path / "model")
+    give_own_code(folder)
     with pytest.raises(checkpoints.CheckpointError, match="trust_remote_code=True"):
         checkpoints.from_pretrained(folder)
     checkpoints.verify(folder)
@@ -183,3 +192,12 @@ def test_a_models_code_runs_only_if_it_is_trusted(model, tmp_path, monkeypatch):
     loaded = checkpoints.from_pretrained(folder, trust_remote_code=True)
     assert type(loaded).__name__ == "OwnModel"
     assert_same_bits(loaded, model)
+
+
+def test_a_parts_code_runs_only_if_it_is_trusted(tmp_path, diffusers_loader, give_own_code):
+    give_own_code(tmp_path / "unet")
+    with pytest.raises(checkpoints.CheckpointError, match="trust_remote_code=True"):
+        checkpoints.from_pretrained(tmp_path)
+    assert not (tmp_path / "ran").exists()
+    checkpoints.from_pretrained(tmp_path, trust_remote_code=True)
+    assert type(diffusers_loader.call_args.kwargs["unet"]).__name__ == "OwnModel"

@@ -139,6 +139,16 @@ def test_a_pipelines_plain_parts_are_saved_by_their_libraries(tmp_path):
     assert checkpoints.open(tmp_path / "transformer").config["_class_name"] == "AutoencoderKL"
 
 
+@pytest.mark.parametrize("for_vllm", [False, True])
+def test_a_pipelines_experts_stay_quantized_for_vllm_too(tmp_path, for_vllm):
+    part = models.convert(mixture("GraniteMoe"), "fp8")
+    vae = diffusers.AutoencoderKL(block_out_channels=[32])
+    pipeline = diffusers.DiTPipeline(part, vae, diffusers.DDIMScheduler())
+    checkpoints.save(pipeline, tmp_path, for_vllm=for_vllm)
+    quantized = checkpoints.open(tmp_path / "transformer")._quantized
+    assert any("experts" in name for name in quantized) == for_vllm
+
+
 @pytest.mark.parametrize(("size", "count"), [(None, 1), ("30KB", 2), (30_000, 2)])
 def test_save_pretrained_overwrites_and_takes_its_librarys_shard_size(tmp_path, size, count):
     usual = {
