@@ -264,6 +264,11 @@ def block_class_names(model: nn.Module) -> set[str]:
     return {name for names in lists for name in names}
 
 
+def tied_names(model: nn.Module) -> dict[str, str]:
+    """Returns the name of each parameter that transformers ties, with that of the one it shares."""
+    return dict(vars(model).get("all_tied_weights_keys", {}))
+
+
 def output_head(model: Any) -> nn.Module | None:
     return model.get_output_embeddings()
 

@@ -57,10 +57,24 @@ def cannot_stack(names: DiskNames, weights: Iterable[tuple[str, nn.Module]]) -> 
     return False
 
 
+def _is_packed(matrix: Matrix) -> bool:
+    """Returns whether the layer is stored with `weight_packed` in place of `weight`."""
+    return matrix.group is not None and "pack" in matrix.group.format
+
+
+def _ties_a_packed_weight(model: nn.Module, matrices: Mapping[str, Matrix]) -> bool:
+    """Returns whether transformers would tie a `weight` that a packed layer lacks, as in Zamba."""
+    tied_names = hf.tied_names(model)
+    return any(
+        _is_packed(matrix) and f"{matrix.memory_name or layer}.weight" in tied_names
+        for layer, matrix in matrices.items()
+    )
+
+
 def misread(
     matrices: Mapping[str, Matrix], names: DiskNames | None, has_conv1d: bool, unstackable: bool
 ) -> str | None:
-    """Returns what transformers' own loader would get wrong with no error, if anything.
+    """Returns what transformers' own loader would get wrong with no clear error, if anything.
 
     The result is a few words for a message. `has_conv1d` says that a Conv1D, GPT-2's transposed
     Linear, is quantized. `unstackable` is what `cannot_stack` returned.
@@ -72,8 +86,11 @@ def misread(
         return "quantized Conv1D layers"
     if unstackable:
         return "this family's experts once they are quantized"
-    # There is no model to go by, or transformers stacks no experts as it loads it.
-    if names is None or not names.has_stacks:
+    if names is None:  # There is no model to go by.
+        return None
+    if _ties_a_packed_weight(names.model, matrices):
+        return "packed weights that several layers share"
+    if not names.has_stacks:
         return None
     return _misread_experts({group for layer, group in groups.items() if is_expert(layer)})
 
@@ -87,7 +104,7 @@ def _initializer_needs_packed_weights(matrices: Mapping[str, Matrix], config: Bl
     """
     if any(matrix.is_embedding for matrix in matrices.values()):
         return True
-    packed = [each for each in matrices.values() if each.group and "pack" in each.group.format]
+    packed = [matrix for matrix in matrices.values() if _is_packed(matrix)]
     model = known_model(config) if packed else None
     if model is None:
         return False

@@ -8,6 +8,7 @@ from checkpoint_cases import converted, gpt2, group_of, t5
 from families import TOKENS, experts_of, mixture
 from helpers import sqnr
 from networks import held_bytes, llama
+from torch import nn
 
 from dtype_bridge import checkpoints, models
 from dtype_bridge.checkpoints.readers.exported import Matrix
@@ -32,7 +33,7 @@ def matrices_of(**groups):
     }
 
 
-STACKING = SimpleNamespace(has_stacks=True)
+STACKING = SimpleNamespace(has_stacks=True, model=nn.Module())
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,7 @@ STACKING = SimpleNamespace(has_stacks=True)
 def test_it_stacks_only_some_schemes_of_experts_rightly(group, part):
     matrices = matrices_of(experts_0_w1=group, experts_1_w1=group, fc=group_of("nvfp4"))
     assert misread(matrices, STACKING, False, False) == part
-    for names in None, SimpleNamespace(has_stacks=False):
+    for names in None, SimpleNamespace(has_stacks=False, model=nn.Module()):
         assert misread(matrices, names, False, False) is None
 
 
@@ -167,6 +168,28 @@ def test_what_it_would_misread_makes_it_raise_and_name_our_loader(tmp_path, make
         assert held_bytes(loaded) == pytest.approx(held_bytes(expected), rel=0.01)
     report = checkpoints.verify(out)
     assert (report.status, report.job) == ("unknown", "generate") and "raise" in report.cause
+
+
+def zamba():
+    """Its first and last blocks share their attention and their MLP."""
+    sizes = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3}
+    mamba = {"n_mamba_heads": 4, "mamba_d_state": 16, "chunk_size": 16}
+    blocks = ["hybrid", "mamba", "hybrid"]
+    config = tf.Zamba2Config(**sizes, **mamba, num_attention_heads=4, layers_block_type=blocks)
+    return tf.Zamba2ForCausalLM(config).eval()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scheme", "status"), [("fp8_row", "right"), ("int8_row", "unknown")])
+def test_it_reads_a_weight_that_blocks_share_unless_it_is_packed(tmp_path, scheme, status):
+    model = models.convert(zamba(), scheme, skip=["conv1d"])
+    checkpoints.save(model, tmp_path / "out")
+    assert checkpoints.verify(tmp_path / "out").status == status
+    loaded = checkpoints.from_pretrained(tmp_path / "out")
+    assert sqnr(model(TOKENS).logits, loaded(TOKENS).logits) > 100
+    if status == "unknown":
+        with pytest.raises(ValueError, match=REFUSAL):
+            tf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
 
 
 @pytest.mark.slow
