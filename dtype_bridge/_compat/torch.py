@@ -357,6 +357,20 @@ def specialized(value: Any) -> Any:
     return value if value is None or isinstance(value, str) else guard_scalar(value)
 
 
+def _written_tensors(module: torch.fx.GraphModule) -> list[Tensor]:
+    """Returns the fake tensors of a traced graph and its subgraphs that are written in place."""
+    # Subgraphs, such as the branches of torch.cond, are submodules.
+    graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+    fake_results = [node.meta.get("example_value") for graph in graphs for node in graph.nodes]
+    written = []
+    for x in tree_leaves(fake_results):
+        is_dense = isinstance(x, Tensor) and x.layout == torch.strided
+        has_version_counter = is_dense and not x.is_inference()
+        if has_version_counter and x._version > 0:  # Each write raises it.
+            written.append(x)
+    return written
+
+
 def _refuse_writes(context: Any) -> None:
     """Makes compiling fail if the graph writes to the `copy` of `unwritable_when_compiled`.
 
@@ -370,20 +384,12 @@ def _refuse_writes(context: Any) -> None:
     message = context.get_local("message").as_python_constant()
 
     def check(module: torch.fx.GraphModule) -> None:
-        # Subgraphs, such as the branches of torch.cond, are submodules.
-        graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
-        # Each node has a fake tensor for its result. A write to one raises its version above 0.
-        examples = [node.meta.get("example_value") for graph in graphs for node in graph.nodes]
-        for x in tree_leaves(examples):
-            is_dense = isinstance(x, Tensor) and x.layout == torch.strided
-            has_version_counter = is_dense and not x.is_inference()
-            was_written = has_version_counter and x._version
-            if was_written and x.untyped_storage() is copy_storage:
-                raise ArgumentError(message)
+        if any(x.untyped_storage() is copy_storage for x in _written_tensors(module)):
+            raise ArgumentError(message)
 
-    # Dynamo's tracer. Its `output` is the graph that is being built.
-    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    translator.output.add_graph_finalizer(check)
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    graph_being_built = tracer.output
+    graph_being_built.add_graph_finalizer(check)
 
 
 def unwritable_when_compiled(values: Tensor, message: str) -> Tensor:

@@ -9,6 +9,22 @@ import triton.runtime.jit
 from torch import Tensor
 
 
+def _is_compiled_in(parameter: Any, value: object) -> bool:
+    """Returns whether Triton makes this argument a constant, as it does None and the integer 1."""
+    if parameter.is_constexpr or value is None:
+        return True
+    is_one = type(value) is int and value == 1
+    return is_one and not parameter.do_not_specialize
+
+
+def _is_multiple_of_16(value: object) -> bool:
+    """Returns whether an integer, or a tensor's address, is a multiple of 16."""
+    if isinstance(value, Tensor):  # Its storage is taken to be aligned.
+        offset_bytes = int(value.storage_offset()) * value.itemsize
+        return offset_bytes % 16 == 0
+    return isinstance(value, int) and value % 16 == 0
+
+
 def compile_for(
     kernel: Any, arguments: Sequence[object], options: Mapping[str, object], capability: int
 ) -> Any:
@@ -19,23 +35,20 @@ def compile_for(
     `arguments` has a value for each of the kernel's parameters, in order. `options` are those of a
     launch, such as num_warps.
     """
-    types = {}  # By parameter name: Triton's name for the type, such as "*bf16" or "i32".
-    constants = {}  # By parameter name: the values that are compiled in.
-    attributes = {}  # By parameter position: what the compiler may assume.
+    type_by_name = {}  # As Triton spells it, such as "*bf16" or "i32".
+    constant_by_name = {}
+    assumptions_by_position = {}
     for position, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
-        is_specialised = not parameter.do_not_specialize
-        is_one = is_specialised and type(value) is int and value == 1  # Triton folds it in.
-        if parameter.is_constexpr or value is None or is_one:
-            types[parameter.name] = "constexpr"
-            constants[parameter.name] = value
+        if _is_compiled_in(parameter, value):
+            type_by_name[parameter.name] = "constexpr"
+            constant_by_name[parameter.name] = value
             continue
-        types[parameter.name] = triton.runtime.jit.mangle_type(value)
-        # Triton notes the integers, and the addresses, that are multiples of 16. A tensor's storage
-        # is taken to be aligned, so its offset in bytes decides.
-        number = value.storage_offset() * value.itemsize if isinstance(value, Tensor) else value
-        if is_specialised and isinstance(number, int) and number % 16 == 0:
-            attributes[(position,)] = [["tt.divisibility", 16]]
-    source = triton.compiler.ASTSource(kernel, types, constants, attributes)
+        type_by_name[parameter.name] = triton.runtime.jit.mangle_type(value)
+        if _is_multiple_of_16(value) and not parameter.do_not_specialize:
+            assumptions_by_position[(position,)] = [["tt.divisibility", 16]]
+    source = triton.compiler.ASTSource(
+        kernel, type_by_name, constant_by_name, assumptions_by_position
+    )
     target = triton.backends.compiler.GPUTarget("cuda", capability // 10, warp_size=32)
     return triton.compile(source, target, options)
 

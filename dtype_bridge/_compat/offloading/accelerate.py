@@ -135,16 +135,62 @@ class _AcceleratePlace:
             else:
                 loader.state_dict[self.key(name)] = values
 
+    def add_new_buffers(self) -> None:
+        """Puts in the store's memory each of the module's offloaded buffers that it lacks."""
+        store = self.store
+        for name, buffer in buffers_of(self._module).items():
+            if buffer is None or not self.offloads_buffers:
+                continue
+            key = self.key(name)
+            is_in_memory = key in store.state_dict
+            is_on_disk = key in store.index
+            if not is_in_memory and not is_on_disk:
+                store.state_dict[key] = buffer
+
+    def offloaded_by_key(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the `values` of the module's meta placeholders, by their keys in `store`."""
+        held = own_tensors(self._module)
+        return {self.key(name): values[name] for name in values if held[name].is_meta}
+
+    def add_on_disk(self, by_key: dict[str, Tensor], files: SpillFiles) -> None:
+        """Writes tensors to a new file, and lists them in the store's index of the disk."""
+        file = files.write(self.store.save_folder, by_key)
+        for key in by_key:
+            self.store.index[key] = {"safetensors_file": str(file), "weight_name": key}
+
+
+def _places_of_hook(owner: nn.Module, hook: Any) -> Iterator[tuple[nn.Module, Place]]:
+    """Yields each module that an offloading hook on `owner` covers, with its place."""
+    if not hook.place_submodules:
+        yield owner, _AcceleratePlace(owner, hook, path="")
+        return
+    for name, module in owner.named_modules():
+        yield module, _AcceleratePlace(module, hook, path=f"{name}." if name else "")
+
 
 def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
     """Yields each module whose tensors one of accelerate's hooks offloads, with its place."""
     for owner in model.modules():
         for hook in _hooks_of(owner):
-            if not getattr(hook, "offload", False):
-                continue
-            covered = owner.named_modules() if hook.place_submodules else [("", owner)]
-            for name, module in covered:
-                yield module, _AcceleratePlace(module, hook, f"{name}." if name else "")
+            if getattr(hook, "offload", False):
+                yield from _places_of_hook(owner, hook)
+
+
+def _copy_of_store(store: Any) -> Any:
+    """Returns a shallow copy of a store of offloaded values, as an OffloadedWeightsLoader.
+
+    Even the copy of a plain dict so has a `state_dict` for what is in memory, and an `index` for
+    what is on disk.
+    """
+    from accelerate.utils import OffloadedWeightsLoader
+
+    if isinstance(store, OffloadedWeightsLoader):
+        loader = copy.copy(store)
+    else:
+        loader = OffloadedWeightsLoader(store)
+    loader.state_dict = dict(loader.state_dict)
+    loader.index = dict(loader.index)
+    return loader
 
 
 def _copy_maps(model: nn.Module) -> None:
@@ -154,8 +200,8 @@ def _copy_maps(model: nn.Module) -> None:
     copy. This also clears each hook's cache of tied parameters.
     """
     hooks = [hook for module in model.modules() for hook in _hooks_of(module)]
-    # By a store's id: the store, which is held so that its id stays its own, and its copy.
-    copies: dict[int, tuple[object, Any]] = {}
+    copy_by_store_id = {}
+    original_stores = []  # They are held so that their ids stay their own.
     for hook in hooks:
         # That cache is keyed by data pointer, and a new tensor may reuse a freed one's address.
         if hasattr(hook, "tied_params_map"):
@@ -163,20 +209,15 @@ def _copy_maps(model: nn.Module) -> None:
             hook.tied_params_names = set()
         if not getattr(hook, "offload", False):
             continue
-        from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset
+        from accelerate.utils import PrefixedDataset
 
         # A map is either the store of values, or a view of one that adds a prefix to its keys.
         store = getattr(hook.weights_map, "dataset", hook.weights_map)
-        if id(store) not in copies:
-            # A plain dict is wrapped, so that every copy has a `state_dict` for what is in memory
-            # and an `index` for what is on disk.
-            is_loader = isinstance(store, OffloadedWeightsLoader)
-            loader = copy.copy(store) if is_loader else OffloadedWeightsLoader(store)
-            loader.state_dict = dict(loader.state_dict)
-            loader.index = dict(loader.index)
-            copies[id(store)] = store, loader
-        _, loader = copies[id(store)]
-        hook.weights_map = PrefixedDataset(loader, getattr(hook.weights_map, "prefix", ""))
+        prefix = getattr(hook.weights_map, "prefix", "")
+        if id(store) not in copy_by_store_id:
+            copy_by_store_id[id(store)] = _copy_of_store(store)
+            original_stores.append(store)
+        hook.weights_map = PrefixedDataset(copy_by_store_id[id(store)], prefix)
 
 
 def _complete_maps(model: nn.Module) -> None:
@@ -185,18 +226,13 @@ def _complete_maps(model: nn.Module) -> None:
     A hook that offloads buffers looks each one up in its map, so new buffers are added there. Each
     map's list of keys, `all_keys`, is then rebuilt.
     """
-    loaders = {}  # By id, as several hooks may share one.
-    for module, place in places_in(model):
+    store_by_id = {}  # Several hooks may share one.
+    for _, place in places_in(model):
         assert isinstance(place, _AcceleratePlace)
-        # Its `state_dict` has what is in memory, and its `index` what is on disk.
-        loader = place.store
-        loaders[id(loader)] = loader
-        for name, buffer in buffers_of(module).items():
-            is_known = place.key(name) in loader.state_dict or place.key(name) in loader.index
-            if buffer is not None and place.offloads_buffers and not is_known:
-                loader.state_dict[place.key(name)] = buffer
-    for loader in loaders.values():
-        loader.all_keys = list(loader.state_dict | loader.index)
+        place.add_new_buffers()
+        store_by_id[id(place.store)] = place.store
+    for store in store_by_id.values():
+        store.all_keys = list(store.state_dict | store.index)
 
 
 @contextlib.contextmanager
@@ -243,6 +279,12 @@ def _tie_by_listed_names(model: nn.Module, places: Mapping[nn.Module, Place]) ->
                 _tie_if_equal(owner, name, other_name, places)
 
 
+def _holder_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """Returns the module that holds the tensor of this dotted name, and its attribute there."""
+    module_name, _, attribute = name.rpartition(".")
+    return model.get_submodule(module_name), attribute
+
+
 def _tie_if_equal(
     model: nn.Module, name: str, other_name: str, places: Mapping[nn.Module, Place]
 ) -> None:
@@ -256,15 +298,24 @@ def _tie_if_equal(
         other = model.get_parameter(other_name)
     except AttributeError:  # It is quantized, or an adapter has moved it.
         return
-    module_name, _, attribute = name.rpartition(".")
-    other_module_name, _, other_attribute = other_name.rpartition(".")
-    module = model.get_submodule(module_name)
-    other_module = model.get_submodule(other_module_name)
-    if placeholder is other or not placeholder.is_meta or module not in places:
+    module, attribute = _holder_of(model, name)
+    is_offloaded = placeholder.is_meta and module in places
+    if placeholder is other or not is_offloaded:
         return
+
+    other_module, other_attribute = _holder_of(model, other_name)
     other_values = places[other_module].read(other_attribute) if other_module in places else other
     if torch.equal(places[module].read(attribute).cpu(), other_values.cpu()):
         parameters_of(module)[attribute] = other
+
+
+def _modules_on_disk(model: nn.Module) -> set[nn.Module]:
+    """Returns the modules that the model's device map puts on disk, with all below them."""
+    on_disk: set[nn.Module] = set()
+    for name, device in vars(model).get("hf_device_map", {}).items():
+        if device == "disk":
+            on_disk.update(model.get_submodule(name).modules())
+    return on_disk
 
 
 def hand_to_hooks(model: nn.Module, values: Mapping[nn.Module, Mapping[str, Tensor]]) -> None:
@@ -273,29 +324,17 @@ def hand_to_hooks(model: nn.Module, values: Mapping[nn.Module, Mapping[str, Tens
     `values` has, by module and name, tensors that were left out of the state dict while accelerate
     dispatched the model, so that the maps lack them. Those that are not offloaded are skipped.
     """
-    device_map = vars(model).get("hf_device_map", {})
-    on_disk = {
-        module
-        for name, device in device_map.items()
-        if device == "disk"
-        for module in model.get_submodule(name).modules()
-    }
+    on_disk = _modules_on_disk(model)
     files = SpillFiles()
     # Within this, the hooks have copies of their maps, which we may change.
     with committing(model):
         for module, place in places_in(model):
             assert isinstance(place, _AcceleratePlace)
-            current = own_tensors(module)
-            given = values.get(module, {})
-            # A tensor is offloaded if the module holds only a meta placeholder for it.
-            offloaded = {place.key(name): given[name] for name in given if current[name].is_meta}
+            offloaded = place.offloaded_by_key(values.get(module, {}))
             if module not in on_disk:
                 place.store.state_dict.update(offloaded)
             elif offloaded:
-                file = str(files.write(place.store.save_folder, offloaded))
-                place.store.index |= {
-                    key: {"safetensors_file": file, "weight_name": key} for key in offloaded
-                }
+                place.add_on_disk(offloaded, files)
 
 
 def dispatch(model: Any, device_map: Any, max_memory: Any, offload_folder: Any) -> None:

@@ -76,27 +76,36 @@ class _GroupPlace:
         with safetensors.safe_open(group.safetensors_file_path, "pt") as file:
             return file.get_tensor(group.tensor_to_key[tensor])
 
+    def _stage_in_file(self, values: dict[str, Tensor], files: SpillFiles) -> Path:
+        """Writes new tensors to their own file, which `finish_staging` joins to the group's."""
+        group = self._group.module_group
+        by_key = {self._key(name): tensor for name, tensor in values.items()}
+        file = files.write(group.offload_to_disk_path, by_key)
+        outdated_keys = [group.tensor_to_key.get(tensor) for tensor in self._outdated]
+        self._group.staged.append((file, outdated_keys))
+        return file
+
     def stage(self, new: NewTensors, files: SpillFiles) -> StagedOffload:
         """Returns the module's new tensors. With a disk, their values go into a file.
 
         It notes the outdated tensors for `commit`, and the file for `finish_staging`.
         """
-        group = self._group.module_group
         present = own_tensors(self._module)
         self._outdated = [present[name] for name in new.outdated]
-        on_host = {name: tensor.to(group.offload_device) for name, tensor in new.values.items()}
+        host = self._group.module_group.offload_device
+        on_host = {name: tensor.to(host) for name, tensor in new.values.items()}
         if not self.is_on_disk:
-            return StagedOffload(new._replace(values=on_host), {})
-        by_key = {self._key(name): tensor for name, tensor in on_host.items()}
-        file = files.write(group.offload_to_disk_path, by_key)
-        outdated_keys = [group.tensor_to_key.get(tensor) for tensor in self._outdated]
-        self._group.staged.append((file, outdated_keys))
+            return StagedOffload(placeholders=new._replace(values=on_host), offloaded={})
+
+        file = self._stage_in_file(on_host, files)
         # Buffers keep their values. A parameter's memory is unset until the group loads it.
         placeholders = {
             name: tensor if name in new.buffers else torch.empty_like(tensor)
             for name, tensor in on_host.items()
         }
-        return StagedOffload(new._replace(values=placeholders), dict.fromkeys(on_host, file))
+        return StagedOffload(
+            placeholders=new._replace(values=placeholders), offloaded=dict.fromkeys(on_host, file)
+        )
 
     def finish_staging(self, files: SpillFiles) -> None:
         self._group.write_new_file(files)
@@ -163,26 +172,41 @@ class _GroupPlace:
             self._commit_in_memory(outdated, new)
 
 
-def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
-    """Yields each module that a group offloads, whole or by single tensors, with its place."""
-    hooks = [diffusers_hooks(module).get("group_offloading") for module in model.modules()]
-    groups = {id(hook.group): _Group(hook.group) for hook in hooks if hook is not None}
-    group_of_tensor = {}
-    # A group lists whole modules, and single parameters and buffers of others. The whole modules
-    # come first, each with all its descendants.
-    for group in groups.values():
-        for owner in group.module_group.modules:
-            yield from ((module, _GroupPlace(module, group)) for module in owner.modules())
-        for tensor in *group.module_group.parameters, *group.module_group.buffers:
-            group_of_tensor[id(tensor)] = group
+def _groups_in(model: nn.Module) -> list[_Group]:
+    """Returns each group that offloads a part of the model, once."""
+    group_by_id = {}
+    for module in model.modules():
+        hook = diffusers_hooks(module).get("group_offloading")
+        if hook is not None:
+            group_by_id[id(hook.group)] = _Group(hook.group)
+    return list(group_by_id.values())
 
-    # Then come the modules that own those single tensors, once for each tensor.
-    if not group_of_tensor:
+
+def _places_of_single_tensors(
+    model: nn.Module, groups: list[_Group]
+) -> Iterator[tuple[nn.Module, Place]]:
+    """Yields a module and its place for each of its tensors that a group lists singly."""
+    group_by_tensor_id = {}
+    for group in groups:
+        for tensor in *group.module_group.parameters, *group.module_group.buffers:
+            group_by_tensor_id[id(tensor)] = group
+    if not group_by_tensor_id:
         return
     for module in model.modules():
         for tensor in own_tensors(module).values():
-            if id(tensor) in group_of_tensor:
-                yield module, _GroupPlace(module, group_of_tensor[id(tensor)])
+            if id(tensor) in group_by_tensor_id:
+                yield module, _GroupPlace(module, group_by_tensor_id[id(tensor)])
+
+
+def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
+    """Yields each module that a group offloads, whole or by single tensors, with its place."""
+    groups = _groups_in(model)
+    # A group lists whole modules, and single parameters and buffers of others.
+    for group in groups:
+        for whole_module in group.module_group.modules:
+            for module in whole_module.modules():
+                yield module, _GroupPlace(module, group)
+    yield from _places_of_single_tensors(model, groups)
 
 
 def unset_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
