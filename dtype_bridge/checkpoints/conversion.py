@@ -164,6 +164,18 @@ class _FolderConversion:
         return drive(self.source, self.plan, FolderSink(self.output, self._contents), calibration)
 
 
+def _run_calibrated(
+    conversion: _FolderConversion, data: CalibrationData, device: object, smooth: bool
+) -> CalibrationReport:
+    """Runs a conversion that calibrates one block at a time on `device`, and returns its report."""
+    calibrating = FolderCalibration(conversion.source, data, device)
+    # It starts a process group under torchrun if there is none. A lone process is rank 0 of 1.
+    with joined_ranks(conversion.output.across_ranks) as ranks:
+        stages = calibrating.for_driver(conversion.plan, bool(smooth), conversion.output, ranks)
+        outcome = conversion.run(stages)
+    return calibrating.report(outcome)
+
+
 def convert(
     source: PathLike,
     destination: PathLike,
@@ -212,7 +224,12 @@ def convert(
     # The subfolders to convert. For a model that is no pipeline, there is only "".
     first_part, *other_parts = parts_of(root, parts)
     output = OutputFolder(
-        as_path(destination), overwrite, shard_bytes, across_ranks, first_part, for_vllm
+        folder=as_path(destination),
+        overwrite=overwrite,
+        shard_bytes=shard_bytes,
+        across_ranks=across_ranks,
+        subfolder=first_part,
+        for_vllm=for_vllm,
     )
     options = PlanOptions(
         skip=skip,
@@ -235,10 +252,5 @@ def convert(
     if other_parts:
         raise CheckpointError("Calibration from disk is for one model, and not for several parts.")
     conversion = _FolderConversion(root, output, scheme, options)
-    data = CalibrationData(calibration, samples, length, processor)
-    calibrating = FolderCalibration(conversion.source, data, device)
-    # It starts a process group under torchrun if there is none. A lone process is rank 0 of 1.
-    with joined_ranks(across_ranks) as ranks:
-        stages = calibrating.for_driver(conversion.plan, bool(smooth), conversion.output, ranks)
-        outcome = conversion.run(stages)
-    return calibrating.report(outcome)
+    data = CalibrationData(given=calibration, samples=samples, length=length, processor=processor)
+    return _run_calibrated(conversion, data, device, smooth)

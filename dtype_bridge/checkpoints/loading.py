@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dtype_bridge.checkpoints.reader import Checkpoint, high_precision_dtype
 from dtype_bridge.checkpoints.readers import adapters, kv_cache
@@ -39,6 +39,22 @@ def checked_device(device: object) -> torch.device | None:
         raise ArgumentError(f'device is one device, such as "cuda:0", not {device!r}.') from error
 
 
+def _can_quantize_inputs(target: ModelTensor) -> bool:
+    kind = kind_of(target.module)
+    return kind is not None and kind.takes_inputs
+
+
+def _can_rotate_inputs(target: ModelTensor) -> bool:
+    return _can_quantize_inputs(target) and len(target.current.shape) == 2
+
+
+def _recorded_compute(source: FolderSource, target: ModelTensor) -> torch.dtype | None:
+    """Returns the dtype that a weight's layer multiplies in, if dtype_bridge.json records one."""
+    assert source.names is not None
+    unwrapped_name = source.names.bare(target.name)  # Without what FSDP and peft add to it.
+    return high_precision_dtype(source.checkpoint._note_for("compute", unwrapped_name))
+
+
 def _loaded_tensor(
     source: FolderSource, target: ModelTensor, spellings: Sequence[str], activations: bool
 ) -> LoadedTensor:
@@ -53,29 +69,60 @@ def _loaded_tensor(
     checkpoint = source.checkpoint
     stored = source.sources[target.name]
     first_name = stored.stored_names[0]
-    read = functools.partial(stored.assemble, checkpoint.__getitem__)  # Nothing is read yet.
-    source_id = id(stored)  # Tied tensors that are stored once have the same one.
-    tensor = LoadedTensor(first_name, read, source_id)
+    tensor = LoadedTensor(
+        stored_name=first_name,
+        read=functools.partial(stored.assemble, checkpoint.__getitem__),
+        identity=id(stored),  # Tied tensors that are stored once have the same one.
+    )
     if not isinstance(checkpoint.describe(first_name), QuantizedTensor):
         return tensor
-    kind = kind_of(target.module)
-    takes_inputs = kind is not None and kind.takes_inputs  # Whether we can quantize its inputs.
-    # What the config says of the layer: its inputs' scheme, whether their scale is static (stored),
-    # and the size of their Hadamard rotation.
-    declared = checkpoint._layer_config(first_name, spellings)
-    if declared.rotate and not (takes_inputs and len(target.current.shape) == 2):
+
+    layer_config = checkpoint._layer_config(first_name, spellings)
+    if layer_config.rotate and not _can_rotate_inputs(target):
         raise CheckpointError(f"{first_name} is rotated, and its layer is no Linear.")
-    input_scheme = declared.activations if activations and takes_inputs else None
+    input_scheme = None
+    if activations and _can_quantize_inputs(target):
+        input_scheme = layer_config.activations
     input_scales = {}
-    if input_scheme and declared.static:
+    if input_scheme and layer_config.static:
         input_scales = static_input_scale(checkpoint, stored.stored_names, input_scheme)
-    assert source.names is not None
-    unwrapped_name = source.names.bare(target.name)  # Without what FSDP and peft add to it.
-    # The dtype that the layer multiplies in, if dtype_bridge.json records one.
-    compute = high_precision_dtype(checkpoint._note_for("compute", unwrapped_name))
     return tensor._replace(
-        activations=input_scheme, input_scales=input_scales, rotate=declared.rotate, compute=compute
+        activations=input_scheme,
+        input_scales=input_scales,
+        rotate=layer_config.rotate,
+        compute=_recorded_compute(source, target),
     )
+
+
+def _read_cache_scales(
+    checkpoint: Checkpoint, scale_names: dict[str, dict[str, str]]
+) -> tuple[dict[str, dict[str, Tensor]], set[str]]:
+    """Returns each attention's "k_scale" and "v_scale", and the stored names that were read.
+
+    `scale_names` is what `kv_cache.stored_names` returns.
+    """
+    scales_by_attention = {}
+    read_names: set[str] = set()
+    for attention, name_by_key in scale_names.items():
+        scales_by_attention[attention] = {
+            key: kv_cache.read_scale(checkpoint, name) for key, name in name_by_key.items()
+        }
+        read_names.update(name_by_key.values())
+    return scales_by_attention, read_names
+
+
+def _loaded_tensors(
+    source: FolderSource, targets: list[ModelTensor], activations: bool
+) -> dict[str, LoadedTensor]:
+    """Returns how to read each target, by its name."""
+    assert source.names is not None
+    spellings_by_layer = source.names.spellings_of_layers(source.survey)
+    tensors = {}
+    for target in targets:
+        layer_name = target.label
+        spellings = spellings_by_layer.get(layer_name, ())
+        tensors[target.name] = _loaded_tensor(source, target, spellings, activations)
+    return tensors
 
 
 def _notes(
@@ -132,32 +179,24 @@ def _drive_load(
     `device` is where the tensors go, and None leaves each where the model has it.
     """
     checkpoint = source.checkpoint
-    survey = source.survey
-    names = source.names
-    assert names is not None
+    assert source.names is not None
     # It raises unless the checkpoint has every target, in the model's shape.
-    left_over = source.check_fills(targets, is_whole)  # The stored names that no target needs.
-    # By attention module: {"k_scale": its stored name, "v_scale": its stored name}.
-    cache_scale_names = kv_cache.stored_names(checkpoint, survey, names) if activations else {}
-    cache_scales = {
-        attention: {key: kv_cache.read_scale(checkpoint, name) for key, name in stored.items()}
-        for attention, stored in cache_scale_names.items()
-    }
-    used_by_caches = {name for stored in cache_scale_names.values() for name in stored.values()}
-    unused = [name for name in left_over if name not in used_by_caches]
-    for note in _notes(checkpoint, unused if is_whole else [], activations, bool(cache_scales)):
+    needed_by_no_target = source.check_fills(targets, is_whole)
+    cache_scale_names = {}
+    if activations:
+        cache_scale_names = kv_cache.stored_names(checkpoint, source.survey, source.names)
+    cache_scales, used_by_caches = _read_cache_scales(checkpoint, cache_scale_names)
+
+    unused = [name for name in needed_by_no_target if name not in used_by_caches]
+    unused_to_warn_of = unused if is_whole else []
+    for note in _notes(checkpoint, unused_to_warn_of, activations, has_caches=bool(cache_scales)):
         warnings.warn(note, stacklevel=4)
 
-    # By a layer's name, which is a target's `label`, all that the config may call that layer.
-    spellings = names.spellings_of_layers(survey)
-    tensors = {
-        target.name: _loaded_tensor(source, target, spellings.get(target.label, ()), activations)
-        for target in targets
-    }
+    tensors = _loaded_tensors(source, targets, activations)
     loaded = Loaded(tensors, cache_scales, finish, is_whole, device)
     converts_nothing = Plan(layers={})
     # Loading is a conversion by an empty plan. The sink reads `loaded` into the model.
-    drive(source, converts_nothing, ModelSink(survey, loaded))
+    drive(source, converts_nothing, ModelSink(source.survey, loaded))
     return set(unused)
 
 

@@ -32,6 +32,20 @@ def _is_head(source: FolderSource, name: str) -> bool:
     return is_listed or name.rpartition(".")[2] == "lm_head"
 
 
+def _seems_no_linear(source: FolderSource, name: str) -> bool:
+    """Returns whether a matrix with no real module is, by its name and shape, no Linear's."""
+    rows = source.survey.layers[name].shape[0]
+    is_near_root = name.count(".") < 2  # As "model.tokens" is, and no layer in a block.
+    is_token_table = rows == source.checkpoint.config.get("vocab_size") and is_near_root
+    return is_token_table or _NOT_LINEAR.search(name) is not None
+
+
+def _is_stored_quantized(source: FolderSource, tensor_name: str) -> bool:
+    """Returns whether the checkpoint has one of the model's tensors, and has it quantized."""
+    stored = source.sources.get(tensor_name)
+    return stored is not None and stored.stored_names[0] in source.checkpoint._quantized
+
+
 def _reason_to_leave(source: FolderSource, name: str) -> str:
     """Returns why a layer is by default left unconverted on disk, or "" if it is not.
 
@@ -39,14 +53,9 @@ def _reason_to_leave(source: FolderSource, name: str) -> str:
 
     `name` is the layer's in the plan. The reason completes a phrase such as "it is an output head".
     """
-    weight_shape = source.survey.layers[name].shape
     module = source.survey.layer(name)
-    # With no real module to go by, the name and shape have to tell whether it is a Linear.
     if isinstance(module, MatrixStandIn):
-        vocabulary = source.checkpoint.config.get("vocab_size")
-        is_near_root = name.count(".") < 2  # As "model.tokens" is, and no layer in a block.
-        is_token_table = weight_shape[0] == vocabulary and is_near_root
-        return "named as no linear layer" if is_token_table or _NOT_LINEAR.search(name) else ""
+        return "named as no linear layer" if _seems_no_linear(source, name) else ""
     if _is_head(source, name):
         is_untied = len(source.survey.tie(name)) == 1  # No other layer holds its weight.
         if is_untied:
@@ -65,15 +74,15 @@ def _left_by_default(source: FolderSource, embeddings: bool) -> dict[str, Reserv
     """
     # A model in memory leaves these alone too: routers, adapters and the like.
     reserved = source.survey.reservations(embeddings)
-    stored_quantized = source.checkpoint._quantized
+    is_quantized_source = bool(source.checkpoint._quantized)
     for name, entry in source.survey.layers.items():
-        # The stored tensors that make the layer's weight, or None if the checkpoint lacks it.
-        stored = source.sources.get(entry.tensor_name)
-        if stored is not None and stored.stored_names[0] in stored_quantized:
+        if _is_stored_quantized(source, entry.tensor_name):
             reserved.pop(name, None)
-        elif reason := _reason_to_leave(source, name):
+            continue
+        reason = _reason_to_leave(source, name)
+        if reason:
             reserved[name] = Reservation(reason)
-        elif stored_quantized and kind_of(source.survey.layer(name)) is not EMBEDDING:
+        elif is_quantized_source and kind_of(source.survey.layer(name)) is not EMBEDDING:
             # An override for a module above it is enough to convert it.
             reserved.setdefault(name, Reservation("unquantized in the source", must_be_named=False))
     return reserved
@@ -102,12 +111,13 @@ def _without_absent_layers(source: FolderSource, plan: Plan) -> Plan:
     """
     layers = {}
     for name, entry in plan.layers.items():
-        is_left_alone = entry.scheme is None and name in source.survey.layers
-        # `source.sources` has the weights that are stored. `tied_to` names the layer whose weight
-        # this one shares.
-        if entry.tensor_name in source.sources or is_left_alone:
+        is_stored = entry.tensor_name in source.sources
+        is_converted = entry.scheme is not None
+        is_left_alone = not is_converted and name in source.survey.layers
+        has_own_weight = entry.tied_to is None
+        if is_stored or is_left_alone:
             layers[name] = entry
-        elif entry.scheme is not None and entry.tied_to is None:
+        elif is_converted and has_own_weight:
             raise CheckpointError(
                 f"The plan converts {name}, and the checkpoint has no such weight."
             )

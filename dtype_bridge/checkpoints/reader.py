@@ -7,6 +7,7 @@ several tensors. A rotated weight is stored after a Hadamard transform along its
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -42,6 +43,17 @@ def high_precision_dtype(name: object) -> torch.dtype | None:
     record = named(str(name))
     dtype = TORCH_DTYPES.get(record.name) if record else None
     return dtype if dtype in WIDE_FLOATS else None
+
+
+def _read_notes(file: Path) -> dict[str, Any]:
+    """Returns our notes, or {} if there are none. Raises if their version is unknown."""
+    if not file.exists():
+        return {}
+    notes = read_json(file)
+    version = notes.get("version")
+    if version not in (1, 2, 3, VERSION):
+        raise CheckpointError(f"{NOTES} has version {version!r}. Upgrade dtype_bridge.")
+    return notes
 
 
 class Checkpoint(Mapping[str, Value]):
@@ -106,12 +118,12 @@ class Checkpoint(Mapping[str, Value]):
         Either file may be absent. Raises if one is a broken link, or if our notes have an unknown
         version. If neither states a dtype, it is bfloat16.
         """
-        config = self._folder / "config.json"
-        notes = self._folder / NOTES
+        config_file = self._folder / "config.json"
+        notes_file = self._folder / NOTES
         # The sidecar is ModelOpt's hf_quant_config.json, which `find_block` falls back on.
-        for file in config, notes, self._folder / SIDECAR:
+        for file in config_file, notes_file, self._folder / SIDECAR:
             check_link(file)
-        self.config: dict[str, Any] = read_json(config) if config.exists() else {}
+        self.config: dict[str, Any] = read_json(config_file) if config_file.exists() else {}
         # The quantization_config as JSON, or None, and then the same parsed.
         self._quantization_config = find_block(self._folder)
         self._quantization: HfQuantization | None = None
@@ -119,13 +131,9 @@ class Checkpoint(Mapping[str, Value]):
             self._quantization = read_quantization(
                 {"quantization_config": self._quantization_config}
             )
-        self._notes = read_json(notes) if notes.exists() else {}
-        if notes.exists() and self._notes.get("version") not in (1, 2, 3, VERSION):
-            raise CheckpointError(
-                f"{NOTES} has version {self._notes.get('version')!r}. Upgrade dtype_bridge."
-            )
-        stated = self.config.get("dtype") or self.config.get("torch_dtype")
-        stated = stated or self._notes.get("dtype")  # A plain torch model has no config.
+        self._notes = _read_notes(notes_file)
+        config_dtype = self.config.get("dtype") or self.config.get("torch_dtype")
+        stated = config_dtype or self._notes.get("dtype")  # A plain torch model has no config.
         self._dtype = high_precision_dtype(stated) or torch.bfloat16
 
     def _note_for(self, section: str, name: str) -> object:

@@ -166,23 +166,28 @@ def _is_companion_model(source: Checkpoint, root: Path, path: Path) -> bool:
     return not (is_other_format and _COPIES.match(path.name))
 
 
-def _is_own(source: Checkpoint, root: Path, path: Path, subfolders: Collection[str]) -> bool:
-    """Returns whether a file belongs to the model. `subfolders` names the folders that do.
-
-    Configs, licences and the files of tokenizers and processors do. Weights do if they are a
-    further part of the model, and images if its README, configs or code name them.
+def _is_own(source: Checkpoint, root: Path, path: Path, own_subfolders: Collection[str]) -> bool:
+    """Returns whether a file belongs to the model, by where it lies and then by its kind.
 
     `root` is the source's folder, or that of its pipeline. `path` is a file below it.
     """
     if not source._path.is_dir():  # A lone file may lie among anything.
         return is_for_preprocessing(path)
-    top = path.relative_to(root).parts[0]  # Its top-level subfolder, or else its own name.
-    if _FOLDERS_OF_COPIES.fullmatch(top):  # Of these, only a tokenizer in original/ is kept.
-        return is_for_preprocessing(path) and top == "original"
-    if top in _WHOLE_SUBFOLDERS:
+    top_level_name = path.relative_to(root).parts[0]
+    if _FOLDERS_OF_COPIES.fullmatch(top_level_name):
+        return top_level_name == "original" and is_for_preprocessing(path)
+    if top_level_name in _WHOLE_SUBFOLDERS:
         return True
-    if path.parent != root and top not in subfolders:
-        return False
+    is_in_own_folder = path.parent == root or top_level_name in own_subfolders
+    return is_in_own_folder and _is_own_kind(source, root, path)
+
+
+def _is_own_kind(source: Checkpoint, root: Path, path: Path) -> bool:
+    """Returns whether a file in one of the model's folders is of a kind that belongs to it.
+
+    Configs, licences and the files of tokenizers and processors are. Weights are if they are a
+    further part of the model, and images if its README, configs or code name them.
+    """
     if _WEIGHTS.fullmatch(path.name):
         return _is_companion_model(source, root, path)
     if _IMAGES.fullmatch(path.name):
@@ -203,6 +208,23 @@ def _is_rewritten(source: Checkpoint, path: Path) -> bool:
     return path.parent == source._folder and is_replaced
 
 
+def _own_subfolders(root: Path, files: list[Path]) -> set[str]:
+    """Returns the names of the model's own subfolders of `root`, of those that hold the files."""
+    names = {path.relative_to(root).parts[0] for path in files if path.parent != root}
+    return {name for name in names if _is_models_subfolder(root / name)}
+
+
+def _own_code(root: Path, files: list[Path]) -> set[Path]:
+    """Returns the Python files that are needed by the configs in `root`, or beside any code."""
+    folders_with_code = {path.parent for path in files if path.suffix == ".py"}
+    if not folders_with_code:
+        return set()
+    code: set[Path] = set()
+    for folder in {root, *folders_with_code}:
+        code |= code_of(folder)
+    return code
+
+
 def companions_of(source: Checkpoint, root: Path, without: Collection[str] = ()) -> Companions:
     """Sorts the files beside a checkpoint's weights into the model's own and the rest.
 
@@ -215,20 +237,15 @@ def companions_of(source: Checkpoint, root: Path, without: Collection[str] = ())
     else:
         root = root.parent
         files = [path for path in sorted(root.iterdir()) if is_for_preprocessing(path)]
-    companions = Companions(root, [], [])
-    # What the sorting goes by: the model's own subfolders, and the code that its configs need.
-    all_subfolders = {path.relative_to(root).parts[0] for path in files if path.parent != root}
-    own_subfolders = {name for name in all_subfolders if _is_models_subfolder(root / name)}
-    folders_with_code = {path.parent for path in files if path.suffix == ".py"}
-    code: set[Path] = set()
-    if folders_with_code:
-        for folder in {root, *folders_with_code}:
-            code |= code_of(folder)
+    own_subfolders = _own_subfolders(root, files)
+    own_code = _own_code(root, files)
+
+    companions = Companions(root, own=[], left_out=[])
     for path in files:
         relative = path.relative_to(root)
         if _is_rewritten(source, path) or relative.parts[0] in without:
             continue
-        is_own = path in code or _is_own(source, root, path, own_subfolders)
+        is_own = path in own_code or _is_own(source, root, path, own_subfolders)
         if is_own:
             check_link(path)
         if is_own and path.is_file():
@@ -276,6 +293,16 @@ def _link_chain(path: Path) -> Iterator[Path]:
         path = place.parent / os.readlink(place) if place.is_symlink() else place
 
 
+def _files_of_source(source: Checkpoint, companions: Companions) -> list[Path]:
+    """Returns the files in the source's folder, or a lone file and the model's own beside it."""
+    files = [*source._shards.files, source._folder / "config.json"]
+    if source._path.is_dir():
+        files += visible_files(companions.root)
+    else:
+        files += [source._path.parent / path for path in companions.own]
+    return [file for file in files if os.path.lexists(file)]
+
+
 def check_apart(source: Checkpoint, companions: Companions, folder: Path) -> None:
     """Raises if writing in `folder` could change what the source holds.
 
@@ -288,13 +315,7 @@ def check_apart(source: Checkpoint, companions: Companions, folder: Path) -> Non
     if real_root.is_relative_to(real_folder) or real_folder.is_relative_to(real_root):
         raise CheckpointError(f"{folder} overlaps the source, which is never changed.")
 
-    # The source's files: all in its folder, or a lone file and the model's own beside it.
-    files = [*source._shards.files, source._folder / "config.json"]
-    if root.is_dir():
-        files += visible_files(root)
-    else:
-        files += [root.parent / path for path in companions.own]
-    for file in filter(os.path.lexists, files):
+    for file in _files_of_source(source, companions):
         if any(place.is_relative_to(real_folder) for place in _link_chain(file)):
             raise CheckpointError(
                 f"The source's {file} lies in {folder} or links into it, and the source is never "

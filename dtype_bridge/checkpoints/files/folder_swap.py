@@ -65,33 +65,47 @@ def check_free(folder: Path, overwrite: bool) -> None:
         raise CheckpointError(f"{folder} exists. To replace it, pass overwrite=True (--overwrite).")
 
 
+def _weight_files(folder: Path) -> list[Path]:
+    """Returns a folder's shards, with their index and the JSON files that describe them."""
+    if not folder.is_dir():
+        return []
+    names = os.listdir(folder)
+    return [folder / name for name in names if holds_weights(name) or name in (NOTES, SIDECAR)]
+
+
+def _tokenizer_files(folder: Path) -> list[Path]:
+    """Returns the files of a folder's tokenizer, with its further chat templates."""
+    files = [path for path in folder.glob("*") if TOKENIZER_FILES.fullmatch(path.name)]
+    return [*files, *(folder / MORE_TEMPLATES).glob("*.jinja")]
+
+
+def _our_adapter_files(folder: Path) -> list[Path]:
+    """Returns the files of the peft adapters that we wrote in a folder, and not the user."""
+    files = []
+    for adapter in adapters.listed(folder):
+        adapter_folder = adapters.folder_of(folder, adapter)
+        files += [adapter_folder / adapters.CONFIG, adapter_folder / adapters.WEIGHTS]
+    return [file for file in files if os.path.lexists(file)]
+
+
 def _replaced_files(folder: Path, new_files: list[Path]) -> set[Path]:
     """Returns the old checkpoint's files, and any others that a new file would overwrite.
 
     All paths are relative to `folder`.
     """
-    old_files = {path for path in new_files if os.path.lexists(folder / path)}
-    # Beside new weights, all old shards go, with their index and the JSON files that describe them.
-    for subfolder in {path.parent for path in new_files if holds_weights(path.name)}:
-        names = os.listdir(folder / subfolder) if (folder / subfolder).is_dir() else []
-        for name in names:
-            if holds_weights(name) or name in (NOTES, SIDECAR):
-                old_files.add(subfolder / name)
+    new_weight_folders = {path.parent for path in new_files if holds_weights(path.name)}
+    new_tokenizer_folders = {
+        path.parent for path in new_files if TOKENIZER_FILES.fullmatch(path.name)
+    }
+
+    old_files = [folder / path for path in new_files if os.path.lexists(folder / path)]
+    for subfolder in new_weight_folders:
+        old_files += _weight_files(folder / subfolder)
     # A tokenizer is replaced as a whole, since a file of the old one would override the new one.
-    for subfolder in {path.parent for path in new_files if TOKENIZER_FILES.fullmatch(path.name)}:
-        old_tokenizer = [
-            p for p in (folder / subfolder).glob("*") if TOKENIZER_FILES.fullmatch(p.name)
-        ]
-        old_tokenizer += (folder / subfolder / MORE_TEMPLATES).glob("*.jinja")
-        old_files.update(path.relative_to(folder) for path in old_tokenizer)
-    # The peft adapters that we wrote with the old checkpoint go too. One of the user's stays.
-    for adapter in adapters.listed(folder):
-        for name in (adapters.CONFIG, adapters.WEIGHTS):
-            # An empty base path makes the result relative.
-            path = adapters.folder_of(Path(), adapter) / name
-            if os.path.lexists(folder / path):
-                old_files.add(path)
-    return old_files
+    for subfolder in new_tokenizer_folders:
+        old_files += _tokenizer_files(folder / subfolder)
+    old_files += _our_adapter_files(folder)
+    return {file.relative_to(folder) for file in old_files}
 
 
 def _arrival_order(path: Path) -> tuple[bool, bool, Path]:
@@ -99,24 +113,37 @@ def _arrival_order(path: Path) -> tuple[bool, bool, Path]:
     return holds_weights(path.name), path.suffix == ".json", path
 
 
-def _keep_private(folder: Path, draft: Path, old_files: set[Path], new_files: list[Path]) -> None:
-    """Makes each new file as private as the one that it replaces.
+def _successors(old: Path, new_files: list[Path]) -> list[Path]:
+    """Returns the new files that take an old one's place.
 
-    The shards may be split differently, so each new one is as private as every old one beside it.
+    The shards may be split differently, so an old one is succeeded by every new one beside it.
+    """
+    if holds_weights(old.name):
+        return [new for new in new_files if holds_weights(new.name) and new.parent == old.parent]
+    return [old] if old in new_files else []
+
+
+def _keep_private(folder: Path, draft: Path, old_files: set[Path], new_files: list[Path]) -> None:
+    """Makes each new file as private as those that it replaces.
 
     Each of `old_files` is relative to `folder`, and each of `new_files` to `draft`.
     """
-    new_weights = [path for path in new_files if holds_weights(path.name)]
     for old in old_files:
         if not (folder / old).exists():  # A broken link has no permissions to hand on.
             continue
-        if holds_weights(old.name):
-            successors = [path for path in new_weights if path.parent == old.parent]
-        else:
-            successors = [old] if old in new_files else []
-        for new in successors:
+        for new in _successors(old, new_files):
             # It takes from the group and others what they may not do with the old file.
             restrict(draft / new, folder / old)
+
+
+def _check_nothing_in_the_way(folder: Path, path: Path) -> None:
+    """Raises if `path` in `folder` is a folder itself, or lies below a link or a file."""
+    subfolders = [folder / parent for parent in path.parents[:-1]]  # The last parent is ".".
+    is_blocked = any(subfolder.is_symlink() or subfolder.is_file() for subfolder in subfolders)
+    if is_blocked or (folder / path).is_dir():
+        raise CheckpointError(
+            f"{folder / path} cannot be written: a folder, file or link is in the way."
+        )
 
 
 def _moves(folder: Path, draft: Path) -> list[_Move]:
@@ -133,17 +160,13 @@ def _moves(folder: Path, draft: Path) -> list[_Move]:
         message = f"{folder} keeps a peft adapter of yours, which loaders apply to the new weights."
         warnings.warn(message, stacklevel=2)
     for path in (*new_files, *old_files):
-        subfolders = [folder / parent for parent in path.parents[:-1]]  # The last parent is ".".
-        is_blocked = any(subfolder.is_symlink() or subfolder.is_file() for subfolder in subfolders)
-        if is_blocked or (folder / path).is_dir():
-            raise CheckpointError(
-                f"{folder / path} cannot be written: a folder, file or link is in the way."
-            )
+        _check_nothing_in_the_way(folder, path)
     _keep_private(folder, draft, old_files, new_files)
+
     leaving = sorted(old_files, key=_arrival_order, reverse=True)
     arriving = sorted(new_files, key=_arrival_order)
-    moves = [_Move(str(path), f"{WORK_FOLDER}/old/{path}") for path in leaving]
-    moves += [_Move(f"{WORK_FOLDER}/new/{path}", str(path)) for path in arriving]
+    moves = [_Move(source=str(path), target=f"{WORK_FOLDER}/old/{path}") for path in leaving]
+    moves += [_Move(source=f"{WORK_FOLDER}/new/{path}", target=str(path)) for path in arriving]
     return moves
 
 
@@ -152,16 +175,21 @@ def _undo_unfinished_swap(folder: Path) -> None:
 
     It reverses each rename in the journal that was done, the last first, and deletes the journal.
     """
-    if (journal := folder / WORK_FOLDER / JOURNAL).exists():
-        for source_name, target_name in reversed(json.loads(journal.read_bytes())):
-            source = folder / source_name
-            target = folder / target_name
-            # The journal is read from disk, so no path in it is trusted to stay in the folder.
-            is_inside = all(end.parent.resolve().is_relative_to(folder) for end in (source, target))
-            was_moved = is_inside and os.path.lexists(target) and not os.path.lexists(source)
-            if was_moved:
-                target.rename(source)
-        journal.unlink()
+    journal = folder / WORK_FOLDER / JOURNAL
+    if not journal.exists():
+        return
+    moves = json.loads(journal.read_bytes())
+    for source_name, target_name in reversed(moves):
+        source = folder / source_name
+        target = folder / target_name
+        # The journal is read from disk, so no path in it is trusted to stay in the folder.
+        is_inside = all(end.parent.resolve().is_relative_to(folder) for end in (source, target))
+        if not is_inside:
+            continue
+        was_moved = os.path.lexists(target) and not os.path.lexists(source)
+        if was_moved:
+            target.rename(source)
+    journal.unlink()
 
 
 def _swap(folder: Path, draft: Path) -> None:
@@ -238,6 +266,20 @@ def _forget_progress(folder: Path) -> None:
             work_folder.rmdir()  # Only if it is empty, and so not locked.
 
 
+def _flush_to_disk(draft: Path) -> None:
+    """Waits until every file of the draft is on the disk."""
+    for file in filter(Path.is_file, draft.rglob("*")):
+        with file.open("rb+") as opened:
+            os.fsync(opened.fileno())
+
+
+def _rename_to_new_folder(draft: Path, folder: Path) -> None:
+    """Makes the draft a folder that was absent. Raises if that has come to hold anything."""
+    if folder.exists() and any(folder.iterdir()):
+        raise CheckpointError(f"Something else wrote in {folder} meanwhile.")
+    draft.rename(folder)
+
+
 @contextlib.contextmanager
 def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
     """Gives an empty folder to write in, and puts it in place if the block ends without an error.
@@ -261,17 +303,12 @@ def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
         draft.mkdir()
         yield draft
 
-        # The draft is complete. It has to be on the disk before it takes the old files' place.
-        for file in filter(Path.is_file, draft.rglob("*")):
-            with file.open("rb+") as opened:
-                os.fsync(opened.fileno())
+        _flush_to_disk(draft)  # Before it takes the old files' place.
         with uninterrupted():  # Ctrl-C waits until the end of this block.
-            if not is_new:
-                _swap(folder, draft)
-            elif folder.exists() and any(folder.iterdir()):
-                raise CheckpointError(f"Something else wrote in {folder} meanwhile.")
+            if is_new:
+                _rename_to_new_folder(draft, folder)
             else:
-                draft.rename(folder)
+                _swap(folder, draft)
             _forget_progress(folder)  # A calibration's saved results are no longer needed.
 
 

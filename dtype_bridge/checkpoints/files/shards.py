@@ -51,6 +51,19 @@ def _signature(file: Path) -> tuple[int, ...] | None:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def _torch_dtype(file: Path, name: str, stored_dtype: str) -> torch.dtype:
+    """Returns torch's dtype for a tensor's in safetensors, such as "F8_E4M3", or raises."""
+    number_format = named(stored_dtype, "safetensors")
+    if number_format is None or number_format.name not in TORCH_DTYPES:
+        raise CheckpointError(f"{name} in {file} is {stored_dtype}, which torch lacks.")
+    return TORCH_DTYPES[number_format.name]
+
+
+def _is_absurd(shape: list[int]) -> bool:
+    nonzero_sizes = filter(None, shape)  # A size of 0 would hide the others.
+    return len(shape) > _MAX_RANK or math.prod(nonzero_sizes) >= _ABSURD_NUMEL
+
+
 def _headers(file: Path, handle: Any) -> dict[str, Header]:
     """Returns the header of each tensor in an open file, sorted by name.
 
@@ -59,23 +72,17 @@ def _headers(file: Path, handle: Any) -> dict[str, Header]:
     `handle` is the file as `safetensors.safe_open` returns it.
     """
     headers = {}
-    from_end = 0  # The bytes that follow a tensor, so the loop starts with the file's last.
-    for name in reversed(handle.offset_keys()):
+    bytes_that_follow = 0
+    for name in reversed(handle.offset_keys()):  # From the file's last tensor to its first.
         view = handle.get_slice(name)
-        # Our description of a dtype that safetensors names, such as "F8_E4M3", or None.
-        dtype_format = named(view.get_dtype(), "safetensors")
+        dtype = _torch_dtype(file, name, view.get_dtype())
         shape = view.get_shape()
-        if dtype_format is None or dtype_format.name not in TORCH_DTYPES:
-            raise CheckpointError(f"{name} in {file} is {view.get_dtype()}, which torch lacks.")
-        nonzero_sizes = filter(None, shape)  # A size of 0 would hide the others.
-        if len(shape) > _MAX_RANK or math.prod(nonzero_sizes) >= _ABSURD_NUMEL:
+        if _is_absurd(shape):
             raise CheckpointError(f"{name} in {file} has the absurd shape {shape!r:.80}.")
-        dtype = TORCH_DTYPES[dtype_format.name]
-        # torch's FP4 dtype holds two values in each element.
         if dtype == FP4_PAIRS and shape:
             shape[-1] //= 2  # safetensors counts values where torch counts pairs.
-        headers[name] = Header(file, dtype, tuple(shape), from_end)
-        from_end += headers[name].nbytes
+        headers[name] = Header(file, dtype, tuple(shape), from_end=bytes_that_follow)
+        bytes_that_follow += headers[name].nbytes
     return dict(sorted(headers.items()))
 
 
@@ -88,6 +95,19 @@ def _read_pairs(header: Header) -> Tensor:
     return pairs.view(FP4_PAIRS)
 
 
+def _listed_shard(index: Path, file: str) -> Path:
+    """Returns the path of a shard that an index names. Raises if it is missing or lies outside."""
+    # Only the name is checked: it may not be absolute or lead upwards. A link may lead anywhere,
+    # because a Hugging Face cache is made of them.
+    if "\0" in file or PurePath(file).anchor or ".." in PurePath(file).parts:
+        raise CheckpointError(f"{index} points outside its folder, to {file!r}.")
+    path = index.parent / file
+    check_link(path)
+    if not path.is_file():
+        raise CheckpointError(f"The shard {file}, which {index} lists, is missing.")
+    return path
+
+
 def _read_index(index: Path) -> dict[str, Path]:
     """Returns the shard of each tensor. Raises if the index is damaged or a shard is missing."""
     with errors_about("The index is damaged"):
@@ -96,20 +116,24 @@ def _read_index(index: Path) -> dict[str, Path]:
     files = weight_map.values() if isinstance(weight_map, dict) else ()
     if not files or not all(isinstance(file, str) for file in files):
         raise CheckpointError(f"{index} has no weight_map from names to files.")
-    paths = {file: index.parent / file for file in files}
-    for file, path in paths.items():
-        # Only the name is checked: it may not be absolute or lead upwards. A link may lead
-        # anywhere, because a Hugging Face cache is made of them.
-        if "\0" in file or PurePath(file).anchor or ".." in PurePath(file).parts:
-            raise CheckpointError(f"{index} points outside its folder, to {file!r}.")
-        check_link(path)  # It raises for a broken link.
-        if not path.is_file():
-            raise CheckpointError(f"The shard {file}, which {index} lists, is missing.")
-    return {name: paths[file] for name, file in weight_map.items()}
+    distinct_files = dict.fromkeys(files)
+    path_by_file = {file: _listed_shard(index, file) for file in distinct_files}
+    return {name: path_by_file[file] for name, file in weight_map.items()}
 
 
 def is_shard(name: str, stem: str) -> bool:
     return bool(re.fullmatch(rf"{stem}(-\d+-of-\d+)?\.safetensors", name))
+
+
+def _files_with_stem(files: list[Path], stem: str) -> list[Path]:
+    """Returns the single file or the index of this stem, as a list of one, or else its shards."""
+    single = [file for file in files if file.name == f"{stem}.safetensors"]
+    index = [file for file in files if file.name == f"{stem}.safetensors.index.json"]
+    shards = [file for file in files if is_shard(file.name, stem)]
+    # Where both are there, transformers reads the single file, and diffusers the index.
+    if stem == DIFFUSERS_STEM:
+        return index or single or shards
+    return single or index or shards
 
 
 def _index_or_shards(folder: Path) -> list[Path]:
@@ -121,15 +145,9 @@ def _index_or_shards(folder: Path) -> list[Path]:
     visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
     files = sorted(path for path in visible if not path.is_dir())
     for stem in STEMS:
-        names = [f"{stem}.safetensors", f"{stem}.safetensors.index.json"]
-        # Where both are there, transformers reads the single file, and diffusers the index.
-        if stem == DIFFUSERS_STEM:
-            names.reverse()
-        for name in names:
-            if folder / name in files:
-                return [folder / name]
-        if shards := [file for file in files if is_shard(file.name, stem)]:
-            return shards
+        usual_files = _files_with_stem(files, stem)
+        if usual_files:
+            return usual_files
     indexes = [file for file in files if file.name.endswith(".safetensors.index.json")]
     if len(indexes) > 1:
         raise CheckpointError(f"{folder} has several indexes. Name one, such as {indexes[0]}.")
@@ -147,12 +165,8 @@ def _check_series(files: list[Path]) -> None:
             raise CheckpointError(f"A shard is missing: {files[0].parent} has {count} of {total}.")
 
 
-def _files(path: Path) -> tuple[list[Path], dict[str, Path]]:
-    """Returns the shards, and where the index, if there is one, puts each tensor.
-
-    `path` is a folder, an index or one shard. Raises if a shard is missing, if a link is broken,
-    or if the folder is being replaced.
-    """
+def _check_is_settled(path: Path) -> None:
+    """Raises if a file or folder is missing, is a broken link, or is being replaced."""
     check_link(path)
     if not path.exists():
         raise CheckpointError(f"There is no file or folder {path}.")
@@ -161,6 +175,15 @@ def _files(path: Path) -> tuple[list[Path], dict[str, Path]]:
         raise CheckpointError(
             f"{path} is being replaced, or its writer was killed. Writing it again mends that."
         )
+
+
+def _files(path: Path) -> tuple[list[Path], dict[str, Path]]:
+    """Returns the shards, and where the index, if there is one, puts each tensor.
+
+    `path` is a folder, an index or one shard. Raises if a shard is missing, if a link is broken,
+    or if the folder is being replaced.
+    """
+    _check_is_settled(path)
     files = _index_or_shards(path) if path.is_dir() else [path]
     for file in files:
         check_link(file)
@@ -193,24 +216,26 @@ class Shards:
         # Each file's inode, size and times, by which a later read tells that it has changed.
         self._signatures = {file: _signature(file) for file in self.files}
         for file in self.files:
-            handle = _open(file)
-            self.metadata |= handle.metadata() or {}
-            for name, header in _headers(file, handle).items():
-                is_listed_here = weight_map.get(name, file) == file
-                if not is_listed_here:  # The index puts it in another file.
-                    continue
-                first_header = self.headers.setdefault(name, header)
-                # A header names its file, so this means that an earlier file has the tensor too.
-                if first_header != header:
-                    raise CheckpointError(
-                        f"{name} is in both {self.headers[name].file} and {file}."
-                    )
-        if missing := weight_map.keys() - self.headers.keys():
+            self._add_headers(file, weight_map)
+        missing = weight_map.keys() - self.headers.keys()
+        if missing:
             name = min(missing)
             raise CheckpointError(f"The index puts {name} in {weight_map[name]}, which lacks it.")
         self._lock = ForkSafeLock()
         self._open_file: Path | None = None  # One file is kept open: the last that was read.
         self._handle: Any = None
+
+    def _add_headers(self, file: Path, weight_map: dict[str, Path]) -> None:
+        """Adds a file's metadata and headers. Raises if an earlier file has one of its tensors."""
+        handle = _open(file)
+        self.metadata |= handle.metadata() or {}
+        for name, header in _headers(file, handle).items():
+            is_listed_elsewhere = name in weight_map and weight_map[name] != file
+            if is_listed_elsewhere:
+                continue
+            if name in self.headers:
+                raise CheckpointError(f"{name} is in both {self.headers[name].file} and {file}.")
+            self.headers[name] = header
 
     def check_unchanged(self, file: Path) -> None:
         if _signature(file) != self._signatures[file]:

@@ -5,7 +5,7 @@ import functools
 import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dtype_bridge.checkpoints.reader import NOTES
 from dtype_bridge.dtypes.errors import CheckpointError, errors_about
@@ -20,6 +20,17 @@ _NOT_FETCHED += ["*model.pt", "optimizer*", "checkpoint-*"]
 _WEIGHTS_FILE = re.compile(r"\w*model(\.(?P<variant>\w+))?(-\d+-of-\d+)?\.(safetensors|bin)")
 
 
+def _ignored_patterns(subfolder: str, variant: str | None) -> list[str]:
+    """Returns the patterns of the files not to download, but for any that was asked for."""
+    ignored = []
+    for pattern in _NOT_FETCHED:
+        hides_variant = pattern == f"*.{variant}*"
+        hides_subfolder = fnmatch.fnmatch(f"{subfolder}/", pattern)
+        if not hides_variant and not hides_subfolder:
+            ignored.append(pattern)
+    return ignored
+
+
 def _downloaded(name: str, subfolder: str, variant: str | None, **hub_options: Any) -> Path:
     """Downloads a model's files without the copies of its weights, and returns their folder.
 
@@ -32,12 +43,7 @@ def _downloaded(name: str, subfolder: str, variant: str | None, **hub_options: A
     hub = require("huggingface_hub", "huggingface_hub")
     download = functools.partial(hub.snapshot_download, name, **hub_options)
     fetched = [f"{subfolder}/{pattern}" for pattern in _FETCHED] if subfolder else _FETCHED
-    # The variant or the subfolder that was asked for may be one that is usually left out.
-    ignored = [
-        pattern
-        for pattern in _NOT_FETCHED
-        if pattern != f"*.{variant}*" and not fnmatch.fnmatch(f"{subfolder}/", pattern)
-    ]
+    ignored = _ignored_patterns(subfolder, variant)
     folder = Path(download(allow_patterns=fetched, ignore_patterns=ignored))
     # A part is one model of a diffusers pipeline, in a subfolder of its own.
     if subfolder or not is_pipeline_folder(folder):
@@ -141,6 +147,28 @@ def weights_of_variant(folder: Path, variant: str | None) -> Path:
     return folder
 
 
+class _CachedFolder(NamedTuple):
+    """The folder <cache>/models--<owner>--<model>/snapshots/<commit>/<subfolders>."""
+
+    cache: Path
+    hub_name: str
+    commit: str
+    subfolders: list[str]
+
+
+def _in_hub_cache(folder: Path) -> _CachedFolder | None:
+    """Returns what a folder of the hub's cache holds, or None for any other folder."""
+    snapshots = next((above for above in folder.parents if above.name == "snapshots"), None)
+    if snapshots is None:
+        return None
+    repository = snapshots.parent
+    if not repository.name.startswith("models--"):
+        return None
+    hub_name = repository.name.removeprefix("models--").replace("--", "/")
+    commit, *subfolders = folder.relative_to(snapshots).parts
+    return _CachedFolder(repository.parent, hub_name, commit, subfolders)
+
+
 def fetch_notes(folder: Path) -> None:
     """Adds our own file to a folder of the hub's cache, where a library has put only its files.
 
@@ -148,17 +176,15 @@ def fetch_notes(folder: Path) -> None:
 
     That file is dtype_bridge.json, which transformers and diffusers do not download.
     """
-    snapshots = next((above for above in folder.parents if above.name == "snapshots"), None)
-    if snapshots is None or not snapshots.parent.name.startswith("models--"):
+    cached = _in_hub_cache(folder)
+    if cached is None:
         return
     hub = require("huggingface_hub", "huggingface_hub")
-    # The folder is <cache>/models--<owner>--<model>/snapshots/<commit>/<subfolder>.
-    commit, *subfolder = folder.relative_to(snapshots).parts
-    name = snapshots.parent.name.removeprefix("models--").replace("--", "/")
+    name = cached.hub_name
     where = {
-        "filename": "/".join([*subfolder, NOTES]),
-        "revision": commit,
-        "cache_dir": snapshots.parents[1],
+        "filename": "/".join([*cached.subfolders, NOTES]),
+        "revision": cached.commit,
+        "cache_dir": cached.cache,
     }
     if hub.try_to_load_from_cache(name, **where) is not None:  # It is there, or known not to be.
         return

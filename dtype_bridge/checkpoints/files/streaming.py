@@ -16,32 +16,50 @@ from dtype_bridge.tensors.storage import FP4_PAIRS, as_bytes
 _WORD = 8  # The bytes of the header's length, and the alignment of the data after the header.
 
 
+def _header_entry(like: Tensor, offset: int) -> dict[str, Any]:
+    """Returns what the header says of a tensor that begins `offset` bytes into the data."""
+    dtype_name = library_type(like.dtype, "safetensors")  # Such as "BF16".
+    shape = list(like.shape)
+    if like.dtype == FP4_PAIRS and shape:
+        shape[-1] *= 2  # safetensors counts values where torch counts pairs.
+    return {"dtype": dtype_name, "shape": shape, "data_offsets": [offset, offset + like.nbytes]}
+
+
 def _header(file: Path, outline: Mapping[str, Tensor]) -> dict[str, Any]:
     """Returns the file's header. The widest elements come first, so every tensor is aligned.
 
     `outline` has every tensor by name, and may be on the meta device. `file` is only for errors.
-    Each entry's "data_offsets" are its first byte and its end, counted from the start of the data.
     """
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
-    for name in sorted(outline, key=lambda name: (-outline[name].itemsize, name)):
+    widest_first = sorted(outline, key=lambda name: (-outline[name].itemsize, name))
+    for name in widest_first:
         like = outline[name]
         is_reserved_name = name in header  # Only "__metadata__" can be.
         if like.layout != torch.strided or is_reserved_name:
             raise CheckpointError(f"{file.name} could not be written: it cannot hold {name}.")
         with errors_about(f"{file.name} could not be written: {name}"):
-            # safetensors' name for it, such as "BF16".
-            dtype = library_type(like.dtype, "safetensors")
-        shape = list(like.shape)
-        if like.dtype == FP4_PAIRS and shape:
-            shape[-1] *= 2  # safetensors counts values where torch counts pairs.
-        header[name] = {
-            "dtype": dtype,
-            "shape": shape,
-            "data_offsets": [offset, offset + like.nbytes],
-        }
+            header[name] = _header_entry(like, offset)
         offset += like.nbytes
     return header
+
+
+def _encoded(header: dict[str, Any]) -> bytes:
+    """Returns how the file begins: the header's length, and then its JSON padded with spaces."""
+    text = json.dumps(header, separators=(",", ":")).encode()
+    padding = -len(text) % _WORD
+    text += b" " * padding
+    return len(text).to_bytes(_WORD, "little") + text
+
+
+def _raw_bytes(tensor: Tensor) -> memoryview:
+    """Returns the bytes of a tensor that is not empty, in row-major order."""
+    # torch may hold a conjugation or a negation as a flag, which the bytes do not show.
+    # `as_bytes` views a dtype of one byte as uint8, and leaves wider ones alone.
+    values = as_bytes(tensor.resolve_conj().resolve_neg()).contiguous()
+    # Not reshape, which may leave a single element with a stride other than 1.
+    flat = values.as_strided([values.numel()], [1])
+    return flat.view(torch.uint8).numpy().data
 
 
 @contextlib.contextmanager
@@ -56,29 +74,21 @@ def _naming_failures(file: Path) -> Iterator[None]:
 def writing(file: Path, outline: Mapping[str, Tensor]) -> Iterator[Callable[[str, Tensor], None]]:
     """Yields the function that writes a tensor. `outline` has them all, with no values needed.
 
-    The function takes a name and a tensor of that name's shape and dtype, in any order. The file is
-    the header's length, the header as JSON padded with spaces, and then the tensors' bytes.
+    The function takes a name and a tensor of that name's shape and dtype, in any order.
     """
     header = _header(file, outline)
-    text = json.dumps(header, separators=(",", ":")).encode()
-    padding = -len(text) % _WORD
-    text += b" " * padding
-    data_start = _WORD + len(text)
+    encoded_header = _encoded(header)
+    data_start = len(encoded_header)
 
     with _naming_failures(file), file.open("wb") as stream:
 
         def write_tensor(name: str, tensor: Tensor) -> None:
             like = outline[name]
             assert (tensor.shape, tensor.dtype) == (like.shape, like.dtype), name
-            # torch may hold a conjugation or a negation as a flag, which the bytes do not show.
-            # `as_bytes` views a dtype of one byte as uint8, and leaves wider ones alone.
-            values = as_bytes(tensor.resolve_conj().resolve_neg()).contiguous()
-            if values.numel():
-                # Not reshape, which may leave a single element with a stride other than 1.
-                flat = values.as_strided([values.numel()], [1])
+            if tensor.numel():
                 start, _end = header[name]["data_offsets"]
                 stream.seek(data_start + start)
-                stream.write(flat.view(torch.uint8).numpy().data)
+                stream.write(_raw_bytes(tensor))
 
-        stream.write(len(text).to_bytes(_WORD, "little") + text)
+        stream.write(encoded_header)
         yield write_tensor

@@ -25,7 +25,7 @@ from dtype_bridge.layouts.config import without_quantization_config
 from dtype_bridge.layouts.stored import Value
 from dtype_bridge.plumbing.json_files import read_json
 from dtype_bridge.plumbing.progress import progress
-from dtype_bridge.plumbing.ranks import joined_ranks
+from dtype_bridge.plumbing.ranks import Ranks, joined_ranks
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 SHARD_BYTES = 2 * 10**9
@@ -98,6 +98,14 @@ def _stored_parts(pending: PendingTensor, value: Value) -> dict[str, Tensor]:
     return pending.split(pending.name, value)
 
 
+def _outline(shard: list[PendingTensor]) -> dict[str, Tensor]:
+    """Returns every tensor that a shard stores, on the meta device, by its name."""
+    outline: dict[str, Tensor] = {}
+    for pending in shard:
+        outline |= _stored_parts(pending, pending.like.to("meta"))
+    return outline
+
+
 def _write_shard(
     file: Path, shard: list[PendingTensor], advance: Callable[[], None]
 ) -> _WrittenShard:
@@ -106,9 +114,7 @@ def _write_shard(
     A quantized value is stored as several tensors, such as its codes and its scales. It returns the
     bytes of each stored tensor for the index, and the global scales for our notes.
     """
-    outline: dict[str, Tensor] = {}  # Every stored tensor on the meta device, for the header.
-    for pending in shard:
-        outline |= _stored_parts(pending, pending.like.to("meta"))
+    outline = _outline(shard)
     global_scales: dict[str, float] = {}
     with streaming.writing(file, outline) as write_tensor:
         for pending in shard:
@@ -122,6 +128,29 @@ def _write_shard(
     return _WrittenShard(file.name, tensor_bytes, global_scales)
 
 
+def _write_shards(
+    folder: Path, shards: Mapping[str, list[PendingTensor]], ranks: Ranks
+) -> list[_WrittenShard]:
+    """Writes this rank's share of the files, and returns what all the ranks have written.
+
+    `shards` is by the files' names. Only the first rank shows a progress bar.
+    """
+    own_files = list(shards)[ranks.rank :: ranks.size]
+    own_tensor_count = sum(len(shards[file]) for file in own_files)
+    is_leader = ranks.rank == 0
+    with progress("Writing", own_tensor_count, is_leader) as advance:
+        by_rank = ranks.gather(
+            lambda: [_write_shard(folder / file, shards[file], advance) for file in own_files]
+        )
+    return [shard for of_rank in by_rank for shard in of_rank]
+
+
+def _survives_reciprocal(value: float) -> bool:
+    """Returns whether a float32 scale that is stored as 1 / scale reads back to its last bit."""
+    scale = torch.tensor(value, dtype=torch.float32, device="cpu")
+    return bool(scale.reciprocal().reciprocal() == scale)
+
+
 def _write_notes(draft: Path, shards: list[_WrittenShard], notes: Mapping[str, object]) -> None:
     """Writes our own file, with the global scales that change when stored as reciprocals.
 
@@ -130,15 +159,18 @@ def _write_notes(draft: Path, shards: list[_WrittenShard], notes: Mapping[str, o
     compressed-tensors stores 1 / scale, so the exact value of such a scale is kept here. `notes`
     are the file's other entries.
     """
-    global_scales = dict(sorted(pair for shard in shards for pair in shard.global_scales.items()))
-    exact_scales = {}
-    for name, value in global_scales.items():
-        scale = torch.tensor(value, dtype=torch.float32, device="cpu")
-        if scale.reciprocal().reciprocal() != scale:  # Reading it back would change the last bit.
-            exact_scales[name] = value
+    unsorted_scales: dict[str, float] = {}
+    for shard in shards:
+        unsorted_scales |= shard.global_scales
+    global_scales = dict(sorted(unsorted_scales.items()))
+    exact_scales = {
+        name: scale for name, scale in global_scales.items() if not _survives_reciprocal(scale)
+    }
     write_json(draft / NOTES, {"version": VERSION, "global_scales": exact_scales, **notes})
+
     by_layer = {name.removesuffix(".weight"): scale for name, scale in global_scales.items()}
-    if failure := next(vllm.scale_failures(by_layer), None):
+    failure = next(vllm.scale_failures(by_layer), None)
+    if failure:
         warnings.warn(f"{vllm.VLLM} {failure}", stacklevel=2)
 
 
@@ -202,32 +234,23 @@ def write(
     shards = _shards(tensors, output.shard_bytes, stem)
     with (
         joined_ranks(output.across_ranks) as ranks,
-        contextlib.ExitStack() as stack,
+        contextlib.ExitStack() as open_draft,
         torch.no_grad(),
     ):
         is_leader = ranks.rank == 0
-        own_files = list(shards)[ranks.rank :: ranks.size]
 
-        # The leader makes the draft. It stays open on `stack` until `finish` closes that.
         def start() -> Path | None:
+            """On the leader, makes the draft, which stays open until `finish` closes it."""
             if not is_leader:
                 return None
-            return stack.enter_context(drafting(output.folder, output.overwrite))
+            return open_draft.enter_context(drafting(output.folder, output.overwrite))
 
         ranks.check_same_job((output.job, output.folder.resolve(), list(shards)))
         draft = ranks.gather(start)[0]  # Every rank gets the leader's draft.
         assert draft is not None
         model_folder = draft / output.subfolder
         model_folder.mkdir(exist_ok=True)
-        # Every rank writes its own shards, and only the leader shows a progress bar.
-        own_tensor_count = sum(len(shards[file]) for file in own_files)
-        with progress("Writing", own_tensor_count, is_leader) as advance:
-            by_rank = ranks.gather(
-                lambda: [
-                    _write_shard(model_folder / file, shards[file], advance) for file in own_files
-                ]
-            )
-        written = [shard for of_rank in by_rank for shard in of_rank]
+        written = _write_shards(model_folder, shards, ranks)
 
         def finish() -> None:
             """On the leader, adds all but the shards, checks the draft, and puts it in place."""
@@ -242,6 +265,6 @@ def write(
                 _write_index(model_folder / f"{stem}.safetensors.index.json", written)
             add_files(draft)
             _check_reads_back(model_folder, tensors)
-            stack.close()  # This puts the draft in place.
+            open_draft.close()  # This puts the draft in place.
 
         ranks.gather(finish)  # The others wait for the leader, and fail if it fails.
