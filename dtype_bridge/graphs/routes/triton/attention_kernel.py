@@ -169,6 +169,30 @@ def _scale_or_one(pointer: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _store_split(
+    part: tl.tensor,
+    total: tl.tensor,
+    weight: tl.tensor,
+    top: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    cache: tl.constexpr,
+) -> None:
+    """Stores one split's rows at `part`, in the form that `_merge_splits` reads."""
+    along_head = tl.arange(0, cache.span)[None, :]
+    own_rows = part + row * (cache.span + 2)
+    tl.store(own_rows + along_head, total, row < rows)
+    tl.store(own_rows + cache.span, top, row < rows)
+    tl.store(own_rows + cache.span + 1, weight, row < rows)
+
+
+@triton.jit
+def _load_past_l1(pointers: tl.tensor, is_valid: tl.tensor) -> tl.tensor:
+    """Loads what other programs have written, which the L1 cache does not see."""
+    return tl.load(pointers, is_valid, other=0.0, cache_modifier=".cg")
+
+
+@triton.jit
 def _merge_splits(
     parts: tl.tensor, part_size: tl.tensor, rows: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
@@ -185,12 +209,9 @@ def _merge_splits(
     total = tl.full((config.tile_rows, cache.span), 0, tl.float32)
     for split in range(config.splits):
         split_rows = parts + split * part_size + row * (cache.span + 2)
-        # ".cg" reads past the L1 cache, which does not see what other programs have written.
-        split_top = tl.load(split_rows + cache.span, row < rows, other=0.0, cache_modifier=".cg")
-        split_weight = tl.load(
-            split_rows + cache.span + 1, row < rows, other=0.0, cache_modifier=".cg"
-        )
-        split_total = tl.load(split_rows + along_head, row < rows, other=0.0, cache_modifier=".cg")
+        split_top = _load_past_l1(split_rows + cache.span, row < rows)
+        split_weight = _load_past_l1(split_rows + cache.span + 1, row < rows)
+        split_total = _load_past_l1(split_rows + along_head, row < rows)
         new_top = tl.maximum(top, split_top)
         old_share = tl.exp2(top - new_top)
         split_share = tl.exp2(split_top - new_top)
@@ -233,6 +254,48 @@ def _with_more_keys(
     return total, weight, new_top
 
 
+@triton.jit
+def _load_queries(
+    q: tl.tensor, sequence_head: tl.tensor, row: tl.tensor, rows: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    """Returns one key head's queries [tile_rows, span], with zeros past `rows` and the head."""
+    cache: tl.constexpr = config.k
+    along_head = tl.arange(0, cache.span)[None, :]
+    is_query = (row < rows) & (along_head < cache.size)
+    q_tile = tl.load(q + (sequence_head * rows + row) * cache.size + along_head, is_query, other=0)
+    if config.in_fp8:
+        q_tile = q_tile.to(tl.float8e4nv, bitcast=True)
+    return q_tile
+
+
+@triton.jit
+def _base_2_scores(
+    q_tile: tl.tensor, k_tile: tl.tensor, score_scale: tl.tensor, softcap: tl.tensor
+) -> tl.tensor:
+    """Returns the scaled and capped scores times log2(e), so that exp2 can stand in for exp."""
+    scores = tl.dot(q_tile, tl.trans(k_tile))
+    if softcap is None:
+        scores *= score_scale * _LOG2_E
+    else:
+        scores = _tanh(scores * (score_scale / softcap)) * softcap * _LOG2_E
+    return scores
+
+
+@triton.jit
+def _store_result(
+    out: tl.tensor,
+    y: tl.tensor,
+    sequence_head: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    cache: tl.constexpr,
+) -> None:
+    """Stores one key head's result [tile_rows, span], but nothing past `rows` or the head."""
+    along_head = tl.arange(0, cache.span)[None, :]
+    place = (sequence_head * rows + row) * cache.size + along_head
+    tl.store(out + place, y.to(out.dtype.element_ty), (row < rows) & (along_head < cache.size))
+
+
 @triton.jit(do_not_specialize=["window", "queries", "capacity", "page_count"])
 def attend(
     q: tl.tensor,
@@ -254,18 +317,18 @@ def attend(
     queries: tl.tensor,
     capacity: tl.tensor,
     page_count: tl.tensor,
-    k_page: tl.tensor,
-    k_head: tl.tensor,
-    k_key: tl.tensor,
-    k_scales_page: tl.tensor,
-    k_scales_head: tl.tensor,
-    k_scales_key: tl.tensor,
-    v_page: tl.tensor,
-    v_head: tl.tensor,
-    v_key: tl.tensor,
-    v_scales_page: tl.tensor,
-    v_scales_head: tl.tensor,
-    v_scales_key: tl.tensor,
+    k_page_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    k_key_stride: tl.tensor,
+    k_scales_page_stride: tl.tensor,
+    k_scales_head_stride: tl.tensor,
+    k_scales_key_stride: tl.tensor,
+    v_page_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    v_key_stride: tl.tensor,
+    v_scales_page_stride: tl.tensor,
+    v_scales_head_stride: tl.tensor,
+    v_scales_key_stride: tl.tensor,
     config: tl.constexpr,
 ) -> None:
     """Writes softmax(q @ k^T) @ v for one tile of rows.
@@ -277,21 +340,20 @@ def attend(
     slots, head size], with `page_count` pages. A sequence has room for `capacity` keys, and
     `lengths` has how many it holds. `sinks` has one more score for each head.
 
-    The twelve numbers from `k_page` on are strides: `k_page`, `k_head` and `k_key` step through k
-    by a page, a head and a key. `q_scale`, `k_scale` and `v_scale` are for whole tensors, and the
-    `_scales` for their blocks. Whatever the call lacks is None.
+    `q_scale`, `k_scale` and `v_scale` are for whole tensors, and the `_scales` for their blocks.
+    Whatever the call lacks is None.
     """
     k_cache: tl.constexpr = config.k
     v_cache: tl.constexpr = config.v
     sequence_head = tl.program_id(0).to(tl.int64)  # One key head of one batch entry.
     entry = sequence_head // config.key_heads
     head = sequence_head % config.key_heads
-    k += head * k_head
-    v += head * v_head
+    k += head * k_head_stride
+    v += head * v_head_stride
     if k_scales is not None:
-        k_scales += head * k_scales_head
+        k_scales += head * k_scales_head_stride
     if v_scales is not None:
-        v_scales += head * v_scales_head
+        v_scales += head * v_scales_head_stride
     length = capacity
     if lengths is not None:
         length = tl.minimum(tl.maximum(tl.load(lengths + entry), 0), capacity).to(tl.int32)
@@ -299,13 +361,7 @@ def attend(
     # Load this program's queries, and find the keys that they see.
     rows = config.group * queries
     row = tl.program_id(2) * config.tile_rows + tl.arange(0, config.tile_rows)[:, None]
-    along_head = tl.arange(0, k_cache.span)[None, :]
-    is_query = (row < rows) & (along_head < k_cache.size)
-    q_tile = tl.load(
-        q + (sequence_head * rows + row) * k_cache.size + along_head, is_query, other=0
-    )
-    if config.in_fp8:
-        q_tile = q_tile.to(tl.float8e4nv, bitcast=True)
+    q_tile = _load_queries(q, sequence_head, row, rows, config)
     # The tile's rows past the last one see what that one does.
     seen_start, seen_end = _seen_keys(tl.minimum(row, rows - 1), queries, length, window, config)
     split_start, split_end = _keys_of_split(seen_start, seen_end, config)
@@ -320,34 +376,27 @@ def attend(
         page, slot, is_valid = _slots(
             key[:, None], key[:, None] < length, entry, block_table, capacity, page_count, config
         )
-        # These two are codes at first, and values once the branch below has run.
-        k_tile = _load_codes(k + page * k_page + slot * k_key, is_valid, k_cache)
-        v_tile = _load_codes(v + page * v_page + slot * v_key, is_valid, v_cache)
+        k_codes = _load_codes(k + page * k_page_stride + slot * k_key_stride, is_valid, k_cache)
+        v_codes = _load_codes(v + page * v_page_stride + slot * v_key_stride, is_valid, v_cache)
         if config.in_fp8:
-            k_tile = k_tile.to(tl.float8e4nv, bitcast=True)
-            v_tile = v_tile.to(tl.float8e4nv, bitcast=True)
+            k_tile = k_codes.to(tl.float8e4nv, bitcast=True)
+            v_tile = v_codes.to(tl.float8e4nv, bitcast=True)
         else:
-            k_scale_offsets = page * k_scales_page + slot // k_cache.keys_per_scale * k_scales_key
-            v_scale_offsets = page * v_scales_page + slot // v_cache.keys_per_scale * v_scales_key
-            k_tile = _dequantized(k_tile, k_scales, k_scale_offsets, is_valid, k_cache).to(
-                q_tile.dtype
-            )
-            v_tile = _dequantized(v_tile, v_scales, v_scale_offsets, is_valid, v_cache).to(
-                q_tile.dtype
-            )
-        scores = tl.dot(q_tile, tl.trans(k_tile))
-        # Times log2(e), a score can go into exp2 in place of exp.
-        if softcap is None:
-            scores *= score_scale * _LOG2_E
-        else:
-            scores = _tanh(scores * (score_scale / softcap)) * softcap * _LOG2_E
+            k_scale_slot = slot // k_cache.keys_per_scale
+            v_scale_slot = slot // v_cache.keys_per_scale
+            k_scale_offsets = page * k_scales_page_stride + k_scale_slot * k_scales_key_stride
+            v_scale_offsets = page * v_scales_page_stride + v_scale_slot * v_scales_key_stride
+            k_values = _dequantized(k_codes, k_scales, k_scale_offsets, is_valid, k_cache)
+            k_tile = k_values.to(q_tile.dtype)
+            v_values = _dequantized(v_codes, v_scales, v_scale_offsets, is_valid, v_cache)
+            v_tile = v_values.to(q_tile.dtype)
+        scores = _base_2_scores(q_tile, k_tile, score_scale, softcap)
         is_seen = key[None, :] < seen_end
         if window is not None:
             is_seen &= key[None, :] >= seen_start
         scores = tl.where(is_seen, scores, -float("inf"))
         total, weight, top = _with_more_keys(total, weight, top, scores, v_tile)
 
-    along_value_head = tl.arange(0, v_cache.span)[None, :]
     # With several splits, each stores its part, and only the last to arrive writes the result.
     is_complete = True
     if config.splits > 1:
@@ -355,10 +404,8 @@ def attend(
         # part for each of their splits, whose rows are `span` words of total, a top and a weight.
         part_size = rows * (v_cache.span + 2)
         parts = workspace + 2 * tl.num_programs(0) + sequence_head * config.splits * part_size
-        own_rows = parts + tl.program_id(1) * part_size + row * (v_cache.span + 2)
-        tl.store(own_rows + along_value_head, total, row < rows)
-        tl.store(own_rows + v_cache.span, top, row < rows)
-        tl.store(own_rows + v_cache.span + 1, weight, row < rows)
+        own_part = parts + tl.program_id(1) * part_size
+        _store_split(own_part, total, weight, top, row, rows, v_cache)
         is_complete = arrivals.is_last(workspace + 2 * sequence_head, config.splits)
     if is_complete:
         if config.splits > 1:
@@ -368,9 +415,4 @@ def attend(
             weight += tl.exp2(sink.to(tl.float32) * _LOG2_E - top + _WEIGHT_EXPONENT)
         # A row that has seen no key has a weight of 0, and gives zeros.
         y = tl.where(weight == 0, 0.0, total / weight * _scale_or_one(v_scale))
-        place = (sequence_head * rows + row) * v_cache.size + along_value_head
-        tl.store(
-            out + place,
-            y.to(out.dtype.element_ty),
-            (row < rows) & (along_value_head < v_cache.size),
-        )
+        _store_result(out, y, sequence_head, row, rows, v_cache)

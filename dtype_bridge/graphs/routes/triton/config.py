@@ -197,6 +197,26 @@ def row_tiles_of(rows: int, experts: int | None, tile_rows: int) -> int:
     return whole_tiles if experts is None else min(whole_tiles + experts, rows)
 
 
+def _fits_float16(w: StoredMatrix) -> bool:
+    """Returns whether the largest code times the largest scale is finite in float16."""
+    return w.element.max * w.scale.max <= torch.finfo(torch.float16).max
+
+
+def _needs_global_scale_early(w: StoredMatrix, tile_depth: int) -> bool:
+    """Returns whether a step's scaled codes could overflow float16 without the global scale."""
+    # If a step covers several blocks, their scales go on the codes, and not on the step's sums.
+    is_scaled_before_sum = w.block_depth < min(tile_depth, w.depth)
+    has_global_scale = w.global_scales > 0
+    return has_global_scale and is_scaled_before_sum and not _fits_float16(w)
+
+
+def _scales_exactly_in(dtype: torch.dtype, w: StoredMatrix) -> bool:
+    """Returns whether a code times its scale is exact in this 16-bit type."""
+    has_few_digits = w.scale.bits == 8
+    is_in_range = dtype == torch.bfloat16 or _fits_float16(w)
+    return has_few_digits and is_in_range
+
+
 def product_config(
     method: str,
     w: StoredMatrix,
@@ -217,12 +237,6 @@ def product_config(
     step_count = ceil_div(w.depth, tile_depth)
     row_tiles = row_tiles_of(rows, w.experts if w.experts > 1 else None, tile.rows)
     steps_per_split = ceil_div(step_count, _splits(w, rows, row_tiles, tile, gpu))
-    # If a step covers several blocks, their scales go on the codes, and not on the step's sums.
-    is_scaled_before_sum = w.block_depth < min(tile_depth, w.depth)
-    has_global_scale = w.global_scales > 0
-    # Whether the largest code times the largest scale is finite in float16.
-    fits_half = w.element.max * w.scale.max <= torch.finfo(torch.float16).max
-    overflows_half = has_global_scale and is_scaled_before_sum and not fits_half
     return ProductConfig(
         method=method,
         w=matrix_config(w),
@@ -233,9 +247,8 @@ def product_config(
         depth=w.depth,
         activation=activation or "",
         decoder=_decoder(method, w, dtype, gpu),
-        overflows_half=method == GENERAL and overflows_half,
-        # An 8-bit scale has few enough digits. bfloat16 has the range, and float16 may have it.
-        scales_in_half=w.scale.bits == 8 and (dtype == torch.bfloat16 or fits_half),
+        overflows_half=method == GENERAL and _needs_global_scale_early(w, tile_depth),
+        scales_in_half=_scales_exactly_in(dtype, w),
         rows_first=method == FP8_BLOCKS and tile.rows >= 64,
         tile_rows=tile.rows,
         tile_columns=tile.columns,

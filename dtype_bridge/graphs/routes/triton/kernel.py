@@ -66,6 +66,79 @@ def rows_of_tile(
 
 
 @triton.jit
+def _steps_of_split(config: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Returns this program's first step along K, and how many steps it takes."""
+    all_steps: tl.constexpr = (config.depth + config.tile_depth - 1) // config.tile_depth
+    first_step = tl.program_id(2) * config.steps_per_split
+    step_count = config.steps_per_split
+    if all_steps % config.steps_per_split:  # The last split is shorter.
+        step_count = tl.minimum(config.steps_per_split, all_steps - first_step)
+    return first_step, step_count
+
+
+@triton.jit
+def _zero_sums(config: tl.constexpr) -> tl.tensor:
+    """Returns a tile of zeros, in the type and the order in which the loop keeps its sums."""
+    w_matrix: tl.constexpr = config.w
+    total = tl.full((config.tile_columns, config.tile_rows), 0, tl.float32)
+    if config.method == "whole_rows" and not w_matrix.element.is_float:
+        total = total.to(tl.int32)  # Sums of int8 are exact.
+    if config.rows_first:  # The loop keeps its sums as [tile_rows, tile_columns].
+        total = tl.trans(total)
+    return total
+
+
+@triton.jit
+def _load_x_tile(
+    x: tl.tensor,
+    step: tl.tensor,
+    is_inside: tl.tensor,
+    items_per_step: tl.constexpr,
+    config: tl.constexpr,
+) -> tl.tensor:
+    """Returns one step's tile of x. `x` points to that of step 0, and `is_inside` masks rows."""
+    if config.depth % config.tile_depth:  # The last step reaches past the end of K.
+        start = step * config.tile_depth
+        is_inside &= start + tl.arange(0, items_per_step)[:, None] < config.depth
+    if config.x is None:
+        x_tile = tl.load(x + step * items_per_step, is_inside, other=0)
+    else:  # Past the end, the last row is read again.
+        x_tile = tl.load(x + step * items_per_step)
+    return x_tile
+
+
+@triton.jit
+def _with_remaining_scales(
+    total: tl.tensor,
+    x_scales: tl.tensor,
+    row: tl.tensor,
+    scales: tl.tensor,
+    global_scale: tl.tensor,
+    column: tl.tensor,
+    config: tl.constexpr,
+) -> tl.tensor:
+    """Returns the sums times the scales that have waited for the last step.
+
+    Those are the scales that serve a whole row, and the weight's global scale.
+    """
+    w_matrix: tl.constexpr = config.w
+    if config.method == "whole_rows":
+        x_matrix: tl.constexpr = config.x
+        total = total.to(tl.float32) * steps.scale_values(scales, column, 0, w_matrix)
+        total *= steps.scale_values(x_scales, row, 0, x_matrix)
+    elif w_matrix.grid_columns == 1 and config.x is None:  # Each row of w is a single block.
+        total *= steps.scale_values(scales, column, 0, w_matrix)
+    # "e2m1" is FP4, and of its schemes only NVFP4 has blocks of 16.
+    is_nvfp4: tl.constexpr = w_matrix.format == "e2m1" and w_matrix.block_depth == 16
+    if config.method == "packed" and is_nvfp4 and config.decoder != "gpu":
+        total *= ptx.NVFP4_GAIN  # The bitwise decoder of NVFP4 gives values this much too small.
+    # With `overflows_half`, each step has applied the global scale already.
+    if global_scale is not None and not config.overflows_half:
+        total *= tl.load(global_scale)
+    return total
+
+
+@triton.jit
 def _sums(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -88,9 +161,8 @@ def _sums(
     `x_scales` are applied too, but its global scale is left to the caller.
     """
     w_matrix: tl.constexpr = config.w
-    # How many values one stored item of x holds: 2 for FP4, and otherwise 1.
-    x_pack: tl.constexpr = 1 if config.x is None else config.x.pack
-    x_items_per_step: tl.constexpr = config.tile_depth // x_pack
+    x_values_per_item: tl.constexpr = 1 if config.x is None else config.x.pack  # 2 for FP4.
+    x_items_per_step: tl.constexpr = config.tile_depth // x_values_per_item
     if config.x is not None:  # x stays quantized, so both are loaded in their own types.
         x_matrix: tl.constexpr = config.x
         x = steps.typed(x, x_matrix)
@@ -98,10 +170,8 @@ def _sums(
 
     # Each pointer moves to this program's rows, columns and expert.
     clamped_row = tl.minimum(row, row_end - 1)  # Rows past the end point to the last one.
-    x += (
-        clamped_row.to(tl.int64) * (config.depth // x_pack)
-        + tl.arange(0, x_items_per_step)[:, None]
-    )
+    x_row_start = clamped_row.to(tl.int64) * (config.depth // x_values_per_item)
+    x += x_row_start + tl.arange(0, x_items_per_step)[:, None]
     w += (expert.to(tl.int64) * config.columns + column) * w_matrix.row_bytes
     scales += expert.to(tl.int64) * w_matrix.scales_per_expert
     if zero_points is not None:
@@ -109,27 +179,13 @@ def _sums(
     if global_scale is not None:
         global_scale += expert * w_matrix.global_scales_per_expert
 
-    # This program's split of the steps along K. Each step adds one tile's product to `total`.
-    all_steps: tl.constexpr = (config.depth + config.tile_depth - 1) // config.tile_depth
-    first_step = tl.program_id(2) * config.steps_per_split
-    step_count = config.steps_per_split
-    if all_steps % config.steps_per_split:  # The last split is shorter.
-        step_count = tl.minimum(config.steps_per_split, all_steps - first_step)
-    total = tl.full((config.tile_columns, config.tile_rows), 0, tl.float32)
-    if config.method == "whole_rows" and not w_matrix.element.is_float:
-        total = total.to(tl.int32)  # Sums of int8 are exact.
-    if config.rows_first:  # The loop keeps its sums as [tile_rows, tile_columns].
-        total = tl.trans(total)
+    # Each step adds one tile's product to `total`.
+    first_step, step_count = _steps_of_split(config)
+    total = _zero_sums(config)
     for step_in_split in range(step_count):
         step = first_step + step_in_split
         start = step * config.tile_depth
-        is_inside = row < row_end
-        if config.depth % config.tile_depth:  # The last step reaches past the end of K.
-            is_inside &= start + tl.arange(0, x_items_per_step)[:, None] < config.depth
-        if config.x is None:
-            x_tile = tl.load(x + step * x_items_per_step, is_inside, other=0)
-        else:  # Past the end, the last row is read again.
-            x_tile = tl.load(x + step * x_items_per_step)
+        x_tile = _load_x_tile(x, step, row < row_end, x_items_per_step, config)
         if config.method == "packed":
             total = steps.packed(total, x_tile, w, scales, column, step, config)
         elif config.method == "fp8_blocks":
@@ -149,20 +205,9 @@ def _sums(
 
     if config.rows_first:
         total = tl.trans(total)
-    # A scale that serves a whole row has waited for the sum.
-    if config.method == "whole_rows":
-        total = total.to(tl.float32) * steps.scale_values(scales, column, 0, w_matrix)
-        total *= steps.scale_values(x_scales, clamped_row, 0, x_matrix)
-    elif w_matrix.grid_columns == 1 and config.x is None:  # Each row of w is a single block.
-        total *= steps.scale_values(scales, column, 0, w_matrix)
-    # "e2m1" is FP4, and of its schemes only NVFP4 has blocks of 16.
-    is_nvfp4: tl.constexpr = w_matrix.format == "e2m1" and w_matrix.block_depth == 16
-    if config.method == "packed" and is_nvfp4 and config.decoder != "gpu":
-        total *= ptx.NVFP4_GAIN  # The bitwise decoder of NVFP4 gives values this much too small.
-    # With `overflows_half`, each step has applied the global scale already.
-    if global_scale is not None and not config.overflows_half:
-        total *= tl.load(global_scale)
-    return total
+    return _with_remaining_scales(
+        total, x_scales, clamped_row, scales, global_scale, column, config
+    )
 
 
 @triton.jit
@@ -192,6 +237,33 @@ def _sum_of_parts(
     return total
 
 
+@triton.jit
+def _own_rows(offsets: tl.tensor, rows: tl.tensor, config: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Returns this program's expert, its first row, and the end of the expert's rows.
+
+    With no `offsets`, all rows are those of expert 0.
+    """
+    expert = tl.full((), 0, tl.int32)
+    first_row = tl.program_id(0) * config.tile_rows
+    row_end = rows
+    if offsets is not None:
+        expert, first_row, row_end = rows_of_tile(
+            offsets,
+            rows,
+            tl.constexpr(config.experts),
+            tl.constexpr(config.expert_span),
+            tl.constexpr(config.tile_rows),
+        )
+    return expert, first_row, row_end
+
+
+@triton.jit
+def _is_last_split(workspace: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Counts this program in, and returns whether it is the last of its tile's splits to arrive."""
+    tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    return arrivals.is_last(workspace + 2 * tile, config.splits)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def multiply(
     x: tl.tensor,
@@ -219,17 +291,7 @@ def multiply(
     are None otherwise. `rows` counts the rows of x.
     With splits, `workspace` has two words of a counter for each tile, and then the partial sums.
     """
-    expert = tl.full((), 0, tl.int32)
-    first_row = tl.program_id(0) * config.tile_rows
-    row_end = rows
-    if offsets is not None:
-        expert, first_row, row_end = rows_of_tile(
-            offsets,
-            rows,
-            tl.constexpr(config.experts),
-            tl.constexpr(config.expert_span),
-            tl.constexpr(config.tile_rows),
-        )
+    expert, first_row, row_end = _own_rows(offsets, rows, config)
     # The tile is transposed: `row` is [1, tile_rows], and `column` is [tile_columns, 1].
     row = first_row + tl.arange(0, config.tile_rows)[None, :]
     column = tl.program_id(1) * config.tile_columns + tl.arange(0, config.tile_columns)[:, None]
@@ -241,7 +303,7 @@ def multiply(
     if expert == config.experts:  # These rows lie past the last expert's, and become zeros.
         tl.store(out + out_offsets, tl.full(out_offsets.shape, 0, out.dtype.element_ty), is_inside)
     elif first_row < row_end:  # The grid may have more tiles than the routing needs.
-        y = _sums(
+        sums = _sums(
             x,
             x_scales,
             w,
@@ -274,21 +336,20 @@ def multiply(
             tile_count = tl.num_programs(0) * tl.num_programs(1)
             part_size = rows.to(tl.int64) * config.columns
             parts = workspace + 2 * tile_count + out_offsets  # They follow the counters.
-            tl.store(parts + tl.program_id(2) * part_size, y, is_inside)
+            split = tl.program_id(2)
+            tl.store(parts + split * part_size, sums, is_inside)
             if up is not None:  # Its parts follow those of all the splits of w.
-                tl.store(parts + (config.splits + tl.program_id(2)) * part_size, up_sums, is_inside)
-            tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-            is_complete = arrivals.is_last(workspace + 2 * tile, config.splits)
+                tl.store(parts + (config.splits + split) * part_size, up_sums, is_inside)
+            is_complete = _is_last_split(workspace, config)
         if is_complete:
             if config.splits > 1:
-                y = _sum_of_parts(parts, part_size, is_inside, config)
+                sums = _sum_of_parts(parts, part_size, is_inside, config)
                 if up is not None:
-                    up_sums = _sum_of_parts(
-                        parts + config.splits * part_size, part_size, is_inside, config
-                    )
+                    up_parts = parts + config.splits * part_size
+                    up_sums = _sum_of_parts(up_parts, part_size, is_inside, config)
             # The epilogue. `_sums` has applied every scale but the global one of x.
             x_gain = 1.0 if x_global_scale is None else tl.load(x_global_scale)
-            y *= x_gain
+            y = sums * x_gain
             if bias is not None:
                 y += tl.load(bias + expert * config.columns + column).to(tl.float32)
             y = _activated(y, tl.constexpr(config.activation))

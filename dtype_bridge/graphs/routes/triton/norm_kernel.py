@@ -21,6 +21,37 @@ class NormConfig(NamedTuple):
 
 
 @triton.jit
+def _store_codes(out: tl.tensor, codes: tl.tensor, row: tl.tensor, config: tl.constexpr) -> None:
+    """Stores a row's packed codes [blocks, bytes], without the padding past its columns."""
+    quantizing: tl.constexpr = config.quantizing
+    codes_per_byte: tl.constexpr = quantizing.pack
+    block_bytes: tl.constexpr = quantizing.size // codes_per_byte
+    row_bytes: tl.constexpr = (config.columns + codes_per_byte - 1) // codes_per_byte
+    block = tl.arange(0, quantizing.pieces)[:, None]
+    byte = block * block_bytes + tl.arange(0, block_bytes)[None, :]
+    tl.store(out + row * row_bytes + byte, codes.to(tl.uint8), byte < row_bytes)
+
+
+@triton.jit
+def _store_scales(
+    scales: tl.tensor, block_scales: tl.tensor, row: tl.tensor, config: tl.constexpr
+) -> None:
+    """Stores a row's scales [blocks, 1], without those of the blocks past its columns."""
+    quantizing: tl.constexpr = config.quantizing
+    block_count: tl.constexpr = (config.columns + quantizing.size - 1) // quantizing.size
+    block = tl.arange(0, quantizing.pieces)[:, None]
+    if quantizing.swizzled:
+        band = row // 128  # Swizzled scales lie in tiles of 128 rows.
+        index = swizzled_index(band, row, block, block_count)
+    else:
+        index = row * block_count + block
+    tl.store(scales + index, block_scales, block < block_count)
+    if quantizing.pads_scales:
+        # This zeroes the unused part of the tiles, for 1 matrix with a row for each program.
+        clear_padding(scales, 1, tl.num_programs(0), block_count)
+
+
+@triton.jit
 def _store_quantized(
     y: tl.tensor,
     out: tl.tensor,
@@ -43,24 +74,9 @@ def _store_quantized(
     # The padded row is `pieces` blocks of `size` values. The 0.0 below is the zero point.
     blocks = tl.reshape(y, (quantizing.pieces, quantizing.size))
     codes, block_scales = codes_and_scales(blocks, tensor_scale, 0.0, quantizing)
-
-    block = tl.arange(0, quantizing.pieces)[:, None]
-    # `pack` is the number of codes in a byte.
-    block_bytes: tl.constexpr = quantizing.size // quantizing.pack
-    row_bytes: tl.constexpr = (config.columns + quantizing.pack - 1) // quantizing.pack
-    byte = block * block_bytes + tl.arange(0, block_bytes)[None, :]
-    tl.store(out + row * row_bytes + byte, codes.to(tl.uint8), byte < row_bytes)
+    _store_codes(out, codes, row, config)
     if scales is not None:  # It is None if `given_scale` is the only scale.
-        block_count: tl.constexpr = (config.columns + quantizing.size - 1) // quantizing.size
-        if quantizing.swizzled:
-            # Swizzled scales lie in tiles of 128 rows, so `row // 128` is the row of tiles.
-            index = swizzled_index(row // 128, row, block, block_count)
-        else:
-            index = row * block_count + block
-        tl.store(scales + index, block_scales, block < block_count)
-        if quantizing.pads_scales:
-            # This zeroes the unused part of the tiles, for 1 matrix with a row for each program.
-            clear_padding(scales, 1, tl.num_programs(0), block_count)
+        _store_scales(scales, block_scales, row, config)
 
 
 @triton.jit

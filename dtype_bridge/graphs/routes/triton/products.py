@@ -69,6 +69,26 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
+def _grid(config: ProductConfig, rows: int, is_grouped: bool) -> tuple[int, int, int]:
+    """Returns the kernel's grid: tiles of rows, tiles of columns, and splits of K."""
+    experts = config.experts if is_grouped else None
+    row_tiles = configs.row_tiles_of(rows, experts, config.tile_rows)
+    column_tiles = ceil_div(config.columns, config.tile_columns)
+    return row_tiles, column_tiles, config.splits
+
+
+def _workspace_size(grid: tuple[int, int, int], sum_count: int) -> tuple[int] | None:
+    """Returns the size, in float32 words, of the workspace in which the splits of the sums meet.
+
+    It is None if the sums are not split among programs.
+    """
+    row_tiles, column_tiles, splits = grid
+    if splits == 1:
+        return None
+    counter_words = 2 * row_tiles * column_tiles  # Each tile has a counter of 8 bytes.
+    return (counter_words + splits * sum_count,)
+
+
 def _prepare(
     approach: _Approach,
     config: ProductConfig,
@@ -99,16 +119,9 @@ def _prepare(
     residual_place = places.get("residual") if is_fused else None
 
     rows = math.prod(output.shape[:-1])
-    experts = None if offsets_place is None else config.experts
-    row_tiles = configs.row_tiles_of(rows, experts, config.tile_rows)
-    column_tiles = ceil_div(config.columns, config.tile_columns)
-    grid = row_tiles, column_tiles, config.splits
+    grid = _grid(config, rows, is_grouped=offsets_place is not None)
     launch = Launcher(kernel.multiply, grid, tile.warps, tile.stages, compile_for)
-
-    counter_words = 2 * row_tiles * column_tiles  # Each tile has a counter of 8 bytes.
-    partial_sum_count = len(problem.products) * config.splits * rows * config.columns
-    # Only a sum that is split among programs needs a workspace, which counts in float32 words.
-    workspace_size = (counter_words + partial_sum_count,) if config.splits > 1 else None
+    workspace_size = _workspace_size(grid, sum_count=len(problem.products) * rows * config.columns)
     shape = output.shape
     out_dtype = output.dtype if is_fused else torch.float32
 
@@ -117,27 +130,29 @@ def _prepare(
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
         untyped: Any = operands  # Narrowing each operand's type would take a call.
         x = untyped[0]
-        w = untyped[1]
         x_args: tuple[Tensor | None, ...]
         if keeps_x_quantized:
             x = _as_stored_rows(x)
             x_args = x.data, x.scale, x.global_scale
         else:
             x_args = values_of(x, dtype).contiguous(), None, None
+        w = untyped[1]
+        w_args = w.data, w.scale, w.global_scale, w.zero_point
         up_args: tuple[Tensor | None, ...] = _ABSENT_WEIGHT
         if up_place is not None:
             up = untyped[up_place]
             up_args = up.data, up.scale, up.global_scale, up.zero_point
+
         device = x_args[0].device
         if out is None or not is_fused:
             out = torch.empty(size=shape, dtype=out_dtype, device=device)
         workspace = None
         if workspace_size is not None:
             workspace = torch.empty(size=workspace_size, dtype=torch.float32, device=device)
+
         offsets = None if offsets_place is None else untyped[offsets_place].contiguous()
         bias = None if bias_place is None else _contiguous(untyped[bias_place])
         residual = None if residual_place is None else _contiguous(untyped[residual_place])
-        w_args = w.data, w.scale, w.global_scale, w.zero_point
         launch((*x_args, *w_args, *up_args, offsets, bias, residual, out, workspace, rows, config))
         return [out] if is_fused else operator.finish(options, out, operands)
 
@@ -157,12 +172,16 @@ def _kernels(approach: _Approach, problem: Problem, target: Target) -> Iterator[
             method, w_layout, x_layout, rows, dtype, activation, tile, target.gpu
         )
         if target.device is None:  # A run on the meta samples compiles it, or raises.
-            compiling_run = _prepare(approach, config, tile, target.gpu, problem)
-            compiling_run(problem.samples, None)
+            compiling_run = _prepare(
+                approach, config, tile, compile_for=target.gpu, problem=problem
+            )
+            compiling_run(problem.samples, None)  # The None is for `out`.
         name = f"{tile.rows}x{tile.columns}x{config.tile_depth}"
         # The key tells compiled kernels apart, so that each gets its own check on first use.
         key = repr((config, tile, dtype, problem.operator.name, problem.options))
-        yield Kernel(name, functools.partial(_prepare, approach, config, tile, None), key=key)
+        compile_for = None  # A real launch compiles for the GPU that it runs on.
+        prepare = functools.partial(_prepare, approach, config, tile, compile_for)
+        yield Kernel(name, prepare, key=key)
 
 
 def _can_read(w: StoredMatrix) -> bool:
@@ -178,17 +197,20 @@ def _can_read(w: StoredMatrix) -> bool:
     return has_known_packing and (has_one_block or blocks_divide_tiles) and fits_32_bit_indexes
 
 
+def _is_scaled_by_whole_rows(matrix: StoredMatrix) -> bool:
+    """Returns whether it has at most one float32 scale for each row, and no zero point."""
+    has_one_block = matrix.block_depth >= matrix.depth
+    return has_one_block and matrix.scale.bits == 32 and not matrix.zero_point
+
+
 def _suits_whole_rows_method(x: StoredMatrix, w: StoredMatrix, gpu: Gpu) -> bool:
     """Returns whether these are a few rows of FP8 or int8, with a scale for each row at most.
 
     The WHOLE_ROWS method multiplies such codes in place, and scales the finished sums. Other
     routes would have to copy x, to pad its rows or to repeat a per-tensor scale for each.
     """
-    for matrix in x, w:
-        has_several_blocks = matrix.block_depth < matrix.depth
-        has_float32_scales = matrix.scale.bits == 32
-        if has_several_blocks or matrix.zero_point or not has_float32_scales:
-            return False
+    if not (_is_scaled_by_whole_rows(x) and _is_scaled_by_whole_rows(w)):
+        return False
     ability = _TENSOR_CORES.get(x.element.name)
     if ability is None or x.element != w.element or not gpu.has(ability):
         return False
@@ -207,6 +229,22 @@ def _are_block_scaled_alike(x: StoredMatrix, w: StoredMatrix) -> bool:
     return is_mx or is_nvfp4
 
 
+def _suits_block_methods(x: StoredMatrix, w: StoredMatrix) -> bool:
+    """Returns whether these meet the needs that FP8_BLOCKS and DOT_SCALED have in common."""
+    # Only an element that `tl.dot_scaled` takes has a `format`.
+    are_tensor_core_floats = all(configs.matrix_config(matrix).format for matrix in (x, w))
+    fills_whole_tiles = w.depth % 128 == 0
+    # The scales of x are indexed in int32. With blocks of 16, 2 ** 35 values have 2 ** 31 of them.
+    scale_indexes_fit_int32 = x.rows * x.depth < 2**35
+    return (
+        are_tensor_core_floats
+        and fills_whole_tiles
+        and x.block_depth == w.block_depth
+        and scale_indexes_fit_int32
+        and x.global_scales <= 1  # The kernel reads one global scale of x.
+    )
+
+
 def _native_method(x: StoredMatrix, w: StoredMatrix, is_grouped: bool, gpu: Gpu) -> str | None:
     """Returns the method by which this GPU's tensor cores take both as stored, or None.
 
@@ -215,14 +253,7 @@ def _native_method(x: StoredMatrix, w: StoredMatrix, is_grouped: bool, gpu: Gpu)
     """
     if not is_grouped and _suits_whole_rows_method(x, w, gpu):
         return configs.WHOLE_ROWS
-    # Only an element that `tl.dot_scaled` takes has a `format`.
-    are_tensor_core_floats = all(configs.matrix_config(matrix).format for matrix in (x, w))
-    fills_whole_tiles = w.depth % 128 == 0
-    if not are_tensor_core_floats or not fills_whole_tiles or x.block_depth != w.block_depth:
-        return None
-    # The scales of x are indexed in int32. With blocks of 16, 2 ** 35 values have 2 ** 31 of them.
-    has_too_many_scales = x.rows * x.depth >= 2**35
-    if x.global_scales > 1 or has_too_many_scales:  # The kernel reads one global scale of x.
+    if not _suits_block_methods(x, w):
         return None
     are_fp8_in_blocks_of_128 = x.element.bits == w.element.bits == 8 and w.block_depth == 128
     if are_fp8_in_blocks_of_128:
@@ -277,16 +308,22 @@ def _candidate(
     return Candidate(approach.method, upcast, fusion, reason, kernels)
 
 
+def _readable_weight(problem: Problem) -> StoredMatrix | None:
+    """Returns the layout of the problem's weights, or None if the kernel cannot read them."""
+    weight_layouts = {stored_matrix(product.w) for product in problem.products}
+    if len(weight_layouts) > 1:  # A gate and its up projection have to be stored alike.
+        return None
+    (w,) = weight_layouts
+    return w if w is not None and _can_read(w) else None
+
+
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
     """Yields the native candidate if the GPU has one, and then the one that upcasts.
 
     It yields none for a weight that the kernel cannot read, for 2 ** 31 rows, or for float64.
     """
-    weight_layouts = {stored_matrix(product.w) for product in problem.products}
-    if len(weight_layouts) > 1:  # A gate and its up projection have to be stored alike.
-        return
-    (w,) = weight_layouts
-    if w is None or not _can_read(w):
+    w = _readable_weight(problem)
+    if w is None:
         return
     rows = math.prod(problem.factors[0].shape[:-1])
     rows_fit_int32 = rows < 2**31
@@ -295,10 +332,8 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
     native_approach = _native_approach(problem, w, target.gpu)
     if native_approach is not None:
         type_names = dict.fromkeys(map(name_of, problem.factors))  # In order, each once.
-        yield _candidate(
-            native_approach, Upcast.NONE, why_native(" by ".join(type_names)), problem, target
-        )
+        reason = why_native(" by ".join(type_names))
+        yield _candidate(native_approach, Upcast.NONE, reason, problem, target)
     upcast_approach = _upcast_approach(problem, w, target.gpu)
-    yield _candidate(
-        upcast_approach, Upcast.IN_REGISTERS, why_emulated(problem.factors), problem, target
-    )
+    reason = why_emulated(problem.factors)
+    yield _candidate(upcast_approach, Upcast.IN_REGISTERS, reason, problem, target)

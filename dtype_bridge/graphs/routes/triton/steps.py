@@ -118,6 +118,59 @@ def _e4m3_by_instruction(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_byte_of_packs(
+    w: tl.tensor, pack_starts: tl.tensor, byte: tl.constexpr, config: tl.constexpr
+) -> tl.tensor:
+    """Returns one byte of each pack, with zeros for the packs past the end of the row."""
+    matrix: tl.constexpr = config.w
+    if config.depth % config.tile_depth:  # The last tile reaches past the row's end.
+        loaded = tl.load(w + pack_starts + byte, pack_starts < matrix.row_bytes, other=0)
+    else:
+        loaded = tl.load(w + pack_starts + byte)
+    return loaded
+
+
+@triton.jit
+def _load_packs(w: tl.tensor, pack_starts: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Returns a 32-bit word for each pack, which is the fewest codes that fill whole bytes."""
+    matrix: tl.constexpr = config.w
+    words = tl.full((config.tile_columns, config.tile_depth // matrix.pack), 0, tl.uint32)
+    for byte in tl.static_range(tl.constexpr(matrix.pack_bytes)):
+        loaded = _load_byte_of_packs(w, pack_starts, byte, config)
+        words |= loaded.to(tl.uint32) << (8 * byte)
+    return words
+
+
+@triton.jit
+def _as_pairs(packs: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Returns packs of 4-bit or 8-bit codes as words that have one code in each 16-bit half."""
+    matrix: tl.constexpr = config.w
+    if matrix.pack == 2:
+        # Each nibble goes to a half of its own: 0xAB times 0x1001 is 0xAB0AB, masked to 0xA000B.
+        pairs = packs * 0x1001 & 0xF000F
+    else:  # Each code is a byte, so two neighbours make a pair.
+        even, odd = tl.split(tl.reshape(packs, (config.tile_columns, config.tile_depth // 2, 2)))
+        pairs = even | odd << 16
+    return pairs
+
+
+@triton.jit
+def _as_single_codes(packs: tl.tensor, matrix: tl.constexpr) -> tl.tensor:
+    """Returns each code of the packs shifted to the low bits of a word of its own."""
+    element: tl.constexpr = matrix.element
+    if matrix.pack == 2:
+        codes = tl.join(packs, packs >> element.bits)
+    elif matrix.pack == 4:
+        odd = packs >> element.bits
+        two_codes = 2 * element.bits
+        # The outer join is the last axis, so the order is 0, 1, 2, 3.
+        codes = tl.join(tl.join(packs, packs >> two_codes), tl.join(odd, odd >> two_codes))
+    else:
+        codes = packs
+    return codes
+
+
+@triton.jit
 def _unscaled_tile(
     w: tl.tensor, start: tl.tensor, dtype: tl.constexpr, config: tl.constexpr
 ) -> tl.tensor:
@@ -129,33 +182,17 @@ def _unscaled_tile(
     """
     matrix: tl.constexpr = config.w
     element: tl.constexpr = matrix.element
-    packs = start // matrix.pack + tl.arange(0, config.tile_depth // matrix.pack)
-    first_bytes = packs[None, :] * matrix.pack_bytes
-    # A word gathers one pack: the fewest codes that fill whole bytes.
-    words = tl.full((config.tile_columns, config.tile_depth // matrix.pack), 0, tl.uint32)
-    for byte in tl.static_range(tl.constexpr(matrix.pack_bytes)):
-        if config.depth % config.tile_depth:  # The last tile reaches past the row's end.
-            loaded = tl.load(w + first_bytes + byte, first_bytes < matrix.row_bytes, other=0)
-        else:
-            loaded = tl.load(w + first_bytes + byte)
-        words |= loaded.to(tl.uint32) << (8 * byte)
-    if config.decoder == "gpu":  # That is E4M3, so the one byte that was loaded is the code.
-        values = _e4m3_by_instruction(loaded, dtype)
-    elif config.decoder == "pairs" and matrix.pack == 2:
-        # Each nibble goes to a half of its own: 0xAB times 0x1001 is 0xAB0AB, masked to 0xA000B.
-        values = _from_pairs(words * 0x1001 & 0xF000F, dtype, element)
-    elif config.decoder == "pairs":  # Each code is a byte, so two neighbours make a pair.
-        even, odd = tl.split(tl.reshape(words, (config.tile_columns, config.tile_depth // 2, 2)))
-        values = _from_pairs(even | odd << 16, dtype, element)
-    else:  # Each code is shifted to the low bits of a word of its own.
-        if matrix.pack == 2:
-            words = tl.join(words, words >> element.bits)
-        elif matrix.pack == 4:
-            odd = words >> element.bits
-            two_codes = 2 * element.bits
-            # The outer join is the last axis, so the order is 0, 1, 2, 3.
-            words = tl.join(tl.join(words, words >> two_codes), tl.join(odd, odd >> two_codes))
-        values = decode_quickly(words.to(tl.int32), element)
+    pack_numbers = start // matrix.pack + tl.arange(0, config.tile_depth // matrix.pack)
+    pack_starts = pack_numbers[None, :] * matrix.pack_bytes
+    if config.decoder == "gpu":  # That is E4M3, so a pack's only byte is its code.
+        codes = _load_byte_of_packs(w, pack_starts, 0, config)
+        values = _e4m3_by_instruction(codes, dtype)
+    elif config.decoder == "pairs":
+        pairs = _as_pairs(_load_packs(w, pack_starts, config), config)
+        values = _from_pairs(pairs, dtype, element)
+    else:
+        codes = _as_single_codes(_load_packs(w, pack_starts, config), matrix)
+        values = decode_quickly(codes.to(tl.int32), element)
     return tl.reshape(values, (config.tile_columns, config.tile_depth))
 
 
@@ -183,6 +220,41 @@ def _add_scaled_afterwards(
 
 
 @triton.jit
+def _zero_point_values(
+    zero_points: tl.tensor, row: tl.tensor, block: tl.tensor, matrix: tl.constexpr
+) -> tl.tensor:
+    """Returns the zero points of these rows and blocks in float32."""
+    element: tl.constexpr = matrix.element
+    codes = _load_from_grid(zero_points, row, block, matrix)
+    return decode(codes.to(tl.int32), element)
+
+
+@triton.jit
+def _scaled_by_blocks(
+    values: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    global_scale: tl.tensor,
+    column: tl.tensor,
+    start: tl.tensor,
+    config: tl.constexpr,
+) -> tl.tensor:
+    """Returns a tile that holds several blocks along K, with their zero points and scales on it."""
+    matrix: tl.constexpr = config.w
+    blocks_in_tile: tl.constexpr = config.tile_depth // matrix.block_depth
+    blocks = start // matrix.block_depth + tl.arange(0, blocks_in_tile)[None, :]
+    by_block = tl.reshape(values, (config.tile_columns, blocks_in_tile, matrix.block_depth))
+    if zero_points is not None:
+        by_block -= _zero_point_values(zero_points, column, blocks, matrix)[:, :, None]
+    factors = scale_values(scales, column, blocks, matrix)
+    if config.overflows_half:  # The global scale comes first, and not after the sum.
+        factors *= tl.load(global_scale)
+    elif config.scales_in_half:  # A code times its scale is exact in 16 bits.
+        factors = factors.to(by_block.dtype)
+    return tl.reshape(by_block * factors[:, :, None], (config.tile_columns, config.tile_depth))
+
+
+@triton.jit
 def general(
     total: tl.tensor,
     x: tl.tensor,
@@ -203,28 +275,13 @@ def general(
     here only if `config.overflows_half`: a code times its block scale could overflow float16.
     """
     matrix: tl.constexpr = config.w
-    element: tl.constexpr = matrix.element
     values = _unscaled_tile(w, start, x.dtype, config)
     if matrix.block_depth < config.tile_depth and matrix.grid_columns > 1:  # Several blocks.
-        blocks_in_tile: tl.constexpr = config.tile_depth // matrix.block_depth
-        blocks = start // matrix.block_depth + tl.arange(0, blocks_in_tile)[None, :]
-        values = tl.reshape(values, (config.tile_columns, blocks_in_tile, matrix.block_depth))
-        if zero_points is not None:
-            zero_point_codes = _load_from_grid(zero_points, column, blocks, matrix)
-            values -= decode(zero_point_codes.to(tl.int32), element)[:, :, None]
-        factors = scale_values(scales, column, blocks, matrix)
-        if config.overflows_half:  # The global scale comes first, and not after the sum.
-            factors *= tl.load(global_scale)
-        elif config.scales_in_half:  # A code times its scale is exact in 16 bits.
-            factors = factors.to(values.dtype)
-        values = tl.reshape(values * factors[:, :, None], (config.tile_columns, config.tile_depth))
+        values = _scaled_by_blocks(values, scales, zero_points, global_scale, column, start, config)
         total = tl.dot(values.to(x.dtype), x, total, input_precision="ieee")
     else:
         if zero_points is not None:
-            zero_point_codes = _load_from_grid(
-                zero_points, column, start // matrix.block_depth, matrix
-            )
-            values -= decode(zero_point_codes.to(tl.int32), element)
+            values -= _zero_point_values(zero_points, column, start // matrix.block_depth, matrix)
         total = _add_scaled_afterwards(total, values.to(x.dtype), x, scales, column, start, matrix)
     return total
 

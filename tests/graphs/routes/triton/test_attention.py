@@ -183,7 +183,7 @@ def launched(*arguments, gpu="a100", **options):
 
 
 def strides_of(given, name):
-    return [given[f"{name}_{axis}"] for axis in ("page", "head", "key")]
+    return [given[f"{name}_{axis}_stride"] for axis in ("page", "head", "key")]
 
 
 def test_a_paged_launch_has_the_caches_own_memory_and_strides():
