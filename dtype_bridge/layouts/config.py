@@ -9,6 +9,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import UnionType
 from typing import Any, NamedTuple
 
@@ -99,6 +100,14 @@ def any_of(regexes: list[str], key: str) -> re.Pattern[str]:
     return regex("|".join(regexes) or matches_nothing, key)
 
 
+def _skip_regex(entry: str) -> str:
+    """Returns the regex of an entry of transformers' skip list: a name, a glob or a regex."""
+    if re.fullmatch(r"[\w.]+", entry):  # As a regex, "layers.1." would take layers.10 too.
+        return re.escape(entry.rstrip("."))
+    # transformers fails on an entry such as "*.attn.*", which can only be meant as a glob.
+    return fnmatch.translate(entry) if entry.startswith("*") else entry
+
+
 def _transformers_skips(block: Block) -> Callable[[Sequence[str]], bool]:
     """Returns the test of whether transformers skips a layer that has these names.
 
@@ -109,14 +118,8 @@ def _transformers_skips(block: Block) -> Callable[[Sequence[str]], bool]:
     keys = "modules_to_not_convert", "ignored_layers"
     has_list = setting(block, object, *keys) is not None
     entries = names_in(block, *keys) if has_list else ["lm_head"]
-
-    def regex_source(entry: str) -> str:
-        if re.fullmatch(r"[\w.]+", entry):  # As a regex, "layers.1." would take layers.10 too.
-            return re.escape(entry.rstrip("."))
-        # transformers fails on an entry such as "*.attn.*", which can only be meant as a glob.
-        return fnmatch.translate(entry) if entry.startswith("*") else entry
-
-    prefix = any_of([rf"(?:{regex_source(entry)})(?:\.|$)" for entry in entries], keys[0])
+    prefixes = [rf"(?:{_skip_regex(entry)})(?:\.|$)" for entry in entries]
+    prefix = any_of(prefixes, key=keys[0])
     suffixes = tuple(entries)
     return lambda names: any(prefix.match(name) or name.endswith(suffixes) for name in names)
 
@@ -153,6 +156,17 @@ def _block_in(holder: Block) -> dict[str, Any] | None:
     return None
 
 
+def _block_at(path: Path) -> Block | None:
+    """Returns the quantization block of a JSON file, or the first in a folder's configs."""
+    if not path.is_dir():
+        return find_block(read_json(path))
+    for file in (path / "config.json", path / SIDECAR):
+        block = find_block(file) if file.exists() else None
+        if block:
+            return block
+    return None
+
+
 def find_block(config: object) -> Block | None:
     """Returns the quantization block of a folder, file, dict or transformers object, or None.
 
@@ -161,21 +175,17 @@ def find_block(config: object) -> Block | None:
     dict that is itself a block is returned as it is.
     """
     if isinstance(config, str | os.PathLike):
-        path = as_path(config)
-        if not path.is_dir():
-            return find_block(read_json(path))
-        for file in (path / "config.json", path / SIDECAR):
-            if file.exists() and (block := find_block(file)):
-                return block
-        return None
+        return _block_at(as_path(config))
     if hasattr(config, "to_dict"):
         config = config.to_dict()
     if not isinstance(config, Mapping):
         raise ArgumentError(
             f"A config is a path, a dict or a transformers object, not {config!r:.80}."
         )
-    for holder in (config, setting(config, Mapping, "text_config") or {}):
-        if (block := _block_in(holder)) is not None:
+    text_config = setting(config, Mapping, "text_config") or {}
+    for holder in (config, text_config):
+        block = _block_in(holder)
+        if block is not None:
             # DeepSeek puts expert_dtype beside the block.
             context = {"expert_dtype": holder.get("expert_dtype"), NESTED: holder is not config}
             return context | block

@@ -54,12 +54,13 @@ def _read_stack(declared: Scheme | None, data: Tensor, scale: Tensor) -> Quantiz
     is read as a matrix would be.
     """
     is_stack = data.dim() == 3 and data.numel() > 0
-    if not (is_stack and data.dtype in FP8 and scale.dtype in WIDE_FLOATS):
+    is_fp8_with_float_scales = data.dtype in FP8 and scale.dtype in WIDE_FLOATS
+    if not (is_stack and is_fp8_with_float_scales):
         return _read(declared, data, scale)
     experts, rows, columns = data.shape
-    # The rows and columns that one scale covers: the config's, or else 128 x 128.
     tile = declared.block if declared and len(declared.block) == 2 else USUAL_TILE
-    if scale.shape == (experts, ceil_div(rows, tile[0]), ceil_div(columns, tile[1])):
+    tile_rows, tile_columns = tile
+    if scale.shape == (experts, ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)):
         return _read(Scheme(data.dtype, tile), data, scale)
     if scale.numel() == experts:
         return QuantizedTensor(data, scale.float().reshape(experts), data.dtype)
@@ -80,13 +81,8 @@ def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weigh
     )
 
 
-def read_config(block: Block) -> HfQuantization:
-    """Returns the rule of an "fp8" or "mxfp8" config. Experts may have their own scheme."""
-    element = word(block, "fmt") or "e4m3"
-    expert_dtype = word(block, "expert_dtype")
-    if expert_dtype not in ("", "fp8", "fp4"):
-        raise ArgumentError(f"fp8 with expert_dtype={block['expert_dtype']!r} is not supported.")
-    # The weights' block and scale format, with MXFP8's or FP8's defaults.
+def _dense_config(block: Block, element: str) -> LayerConfig:
+    """Returns the schemes of a Linear and of its input, with MXFP8's or FP8's defaults."""
     is_mx = word(block, "quant_method") == "mxfp8"
     usual_block = (1, 32) if is_mx else ()  # () is one scale for the whole tensor.
     usual_scale = "e8m0" if is_mx else "float32"
@@ -96,9 +92,22 @@ def read_config(block: Block) -> HfQuantization:
     static = word(block, "activation_scheme") == "static"
     # A static input has one scale. A dynamic one has groups as wide as the weight's blocks.
     activations = Scheme(element) if static else Scheme(element, weight_block[-1:], scale)
-    dense = LayerConfig(Scheme(element, weight_block, scale), activations, static)
-    experts = dense._replace(scheme=PRESETS["mxfp4"]) if expert_dtype == "fp4" else dense
-    if algorithm := word(block, "moe_quant_algo"):  # ModelOpt converted the experts afterwards.
-        experts = modelopt.choice_for({"quant_algo": algorithm})  # Its weight and input schemes.
+    return LayerConfig(Scheme(element, weight_block, scale), activations, static)
+
+
+def read_config(block: Block) -> HfQuantization:
+    """Returns the rule of an "fp8" or "mxfp8" config. Experts may have their own scheme."""
+    element = word(block, "fmt") or "e4m3"
+    expert_dtype = word(block, "expert_dtype")
+    if expert_dtype not in ("", "fp8", "fp4"):
+        raise ArgumentError(f"fp8 with expert_dtype={block['expert_dtype']!r} is not supported.")
+    dense = _dense_config(block, element)
+    expert_algorithm = word(block, "moe_quant_algo")
+    if expert_algorithm:  # ModelOpt converted the experts afterwards.
+        experts = modelopt.choice_for({"quant_algo": expert_algorithm})
+    elif expert_dtype == "fp4":
+        experts = dense._replace(scheme=PRESETS["mxfp4"])
+    else:
+        experts = dense
     # `dense` goes to each Linear and `experts` to each expert, unless the config skips it.
     return for_linears("fp8", block, dense, experts)

@@ -177,6 +177,15 @@ def _layer_config_of(block: Block) -> LayerConfig:
     return LayerConfig(Scheme(f"uint{bits}", size, zero_point=True))
 
 
+def _rule_regex(key: str, rule: str) -> str:
+    """Returns the regex for the layers that a rule under "dynamic" or "extra_config" is about."""
+    is_layer_name = key == "extra_config" and re.fullmatch(r"[\w.]+", rule)
+    if is_layer_name:
+        return rf"{re.escape(rule)}$"
+    # GPTQModel marks a rule that quantizes with "+:", and one that skips with "-:".
+    return rule.removeprefix("+:").removeprefix("-:")
+
+
 def _layer_overrides(block: Block) -> list[tuple[re.Pattern[str], LayerConfig]]:
     """Returns the config's per-layer overrides, as pairs of a name pattern and a layer config.
 
@@ -185,19 +194,16 @@ def _layer_overrides(block: Block) -> list[tuple[re.Pattern[str], LayerConfig]]:
     """
     overrides = []
     for key in "dynamic", "extra_config":
-        for rule, changes in (setting(block, Mapping, key) or {}).items():
+        changes_by_rule = setting(block, Mapping, key) or {}
+        for rule, changes in changes_by_rule.items():
             if not isinstance(changes, Mapping):
                 raise ArgumentError(f"{key} must give {rule!r} an object, not {changes!r:.80}.")
-            # GPTQModel marks a rule that quantizes with "+:", and one that skips with "-:".
-            pattern = rule.removeprefix("+:").removeprefix("-:")
-            is_layer_name = key == "extra_config" and re.fullmatch(r"[\w.]+", rule)
-            if is_layer_name:
-                pattern = rf"{re.escape(rule)}$"
-            # An override inherits each setting that it does not change from the whole config.
-            layer_config = (
-                IGNORED if rule.startswith("-:") else _layer_config_of({**block, **changes})
-            )
-            overrides.append((regex(pattern, rule), layer_config))  # An error quotes `rule`.
+            pattern = _rule_regex(key, rule)
+            if rule.startswith("-:"):
+                layer_config = IGNORED
+            else:  # It inherits each setting that it does not change from the whole config.
+                layer_config = _layer_config_of({**block, **changes})
+            overrides.append((regex(pattern, entry=rule), layer_config))
     return overrides
 
 

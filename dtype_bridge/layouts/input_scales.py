@@ -38,6 +38,29 @@ def _covering(scales: Tensor, zero_points: Tensor, element: Format) -> tuple[Ten
     return scale, (element.min - low / scale).round()
 
 
+def _scale_and_zero_point(checkpoint: Mapping[str, Value], weight: str) -> tuple[Tensor, Tensor]:
+    """Returns the largest stored scale of a weight's input, and its zero point or else 0.
+
+    Raises if the scale is missing, or is not positive and finite.
+    """
+    names = input_scale_names(checkpoint, weight)
+    stored = {suffix: dequantized(checkpoint[name]).float() for suffix, name in names.items()}
+    zero_points = stored.pop(INPUT_ZERO_POINT, torch.zeros((), device="cpu"))
+    zero_point = zero_points.reshape(-1)[0]
+    suffix = next(iter(stored), None)  # The first of `INPUT_SCALES` that is there.
+    if suffix is None or not stored[suffix].numel():
+        raise CheckpointError(
+            f"The config gives the input of {weight} a static scale, but it is missing. "
+            "To keep the inputs unquantized, pass activations=False."
+        )
+    # compressed-tensors' global scale divides the values, and the other scales multiply.
+    multipliers = stored[suffix].reciprocal() if suffix == INPUT_DIVISOR else stored[suffix]
+    scale = multipliers.max()
+    if not 0 < scale < torch.inf:
+        raise CheckpointError(f"{names[suffix]} is not a positive and finite scale.")
+    return scale, zero_point
+
+
 def static_input_scale(
     checkpoint: Mapping[str, Value], weights: Iterable[str], scheme: Scheme
 ) -> dict[str, Tensor]:
@@ -50,28 +73,14 @@ def static_input_scale(
     scales = []
     zero_points = []
     for weight in weights:
-        names = input_scale_names(checkpoint, weight)
-        stored = {suffix: dequantized(checkpoint[name]).float() for suffix, name in names.items()}
-        stored_zero_point = stored.pop(INPUT_ZERO_POINT, torch.zeros((), device="cpu"))
-        zero_points.append(stored_zero_point.reshape(-1)[0])
-        suffix = next(iter(stored), None)  # The first of `INPUT_SCALES` that is there.
-        if suffix is None or not stored[suffix].numel():
-            raise CheckpointError(
-                f"The config gives the input of {weight} a static scale, but it is missing. "
-                "To keep the inputs unquantized, pass activations=False."
-            )
-        # compressed-tensors' global scale divides the values, and the other scales multiply.
-        multipliers = stored[suffix].reciprocal() if suffix == INPUT_DIVISOR else stored[suffix]
-        scale = multipliers.max()
-        if not 0 < scale < torch.inf:
-            raise CheckpointError(f"{names[suffix]} is not a positive and finite scale.")
+        scale, zero_point = _scale_and_zero_point(checkpoint, weight)
         scales.append(scale)
+        zero_points.append(zero_point)
     keyword = "global_scale" if scheme.global_scale else "scale"
-    arguments = {keyword: torch.stack(scales).max()}
-    if scheme.zero_point:
-        element = format_of(scheme.element)
-        scale, zero_point = _covering(torch.stack(scales), torch.stack(zero_points), element)
-        # `quantize` takes the code: the low bits of the two's complement.
-        code = zero_point.to(torch.int8).view(torch.uint8) & (2**element.bits - 1)
-        arguments = {keyword: scale, "zero_point": code}
-    return arguments
+    if not scheme.zero_point:
+        return {keyword: torch.stack(scales).max()}
+    element = format_of(scheme.element)
+    scale, zero_point = _covering(torch.stack(scales), torch.stack(zero_points), element)
+    # `quantize` takes the code: the low bits of the two's complement.
+    code = zero_point.to(torch.int8).view(torch.uint8) & (2**element.bits - 1)
+    return {keyword: scale, "zero_point": code}

@@ -9,7 +9,7 @@ the names that the layer goes by and those of its classes.
 
 import fnmatch
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from torch import Tensor
 
@@ -25,7 +25,7 @@ from dtype_bridge.layouts.config import (
     setting,
     word,
 )
-from dtype_bridge.layouts.stored import RawTensors
+from dtype_bridge.layouts.stored import Header, RawTensors
 from dtype_bridge.layouts.weight_layout import (
     FP4,
     FP8,
@@ -61,32 +61,39 @@ def _read_stack(
     return quantized_from(declared, codes, scales, global_scale).mT
 
 
+def _has_4d_block_scales(name: str, headers: Mapping[str, Header]) -> bool:
+    """Returns whether a weight is a matrix whose scales are [blocks, 1, blocks, 1]."""
+    is_matrix = len(headers[name].shape) == 2
+    scale_shape = headers[f"{name}_scale"].shape
+    return is_matrix and len(scale_shape) == 4 and scale_shape[1] == scale_shape[3] == 1
+
+
 def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
     """Yields ModelOpt's NVFP4, stacks of experts, MXFP4, and FP8 with 4D block scales.
 
     Its plain FP8 has the same tensors as compressed-tensors', and is left to that layout.
-
-    A WeightLayout takes the suffixes of a weight's tensors, the dtypes of its codes, the function
-    that reads it, and the suffixes of any optional tensors.
     """
     headers = shards.headers
-    nvfp4 = WeightLayout(("weight", "weight_scale", "weight_scale_2"), FP4, quantized_from)
-    fp8_blocks = WeightLayout(("weight", "weight_scale"), FP8, _read_blocks)
-    stack_suffixes = "_proj", "_proj_weight_scale"
-    optional_suffixes = ("_proj_weight_scale_2",)  # NVFP4's global scale.
+    nvfp4 = WeightLayout(
+        suffixes=("weight", "weight_scale", "weight_scale_2"), dtypes=FP4, read=quantized_from
+    )
     stacks = WeightLayout(
-        stack_suffixes, (*FP8, *FP4), _read_stack, optional_suffixes, leaf="_proj"
+        suffixes=("_proj", "_proj_weight_scale"),
+        dtypes=(*FP8, *FP4),
+        read=_read_stack,
+        optional=("_proj_weight_scale_2",),  # NVFP4's global scale.
+        leaf="_proj",
     )
     yield from weights_in(headers, nvfp4, stacks)
+
     if config is not None and config.method == "modelopt":
         # MXFP4 has no tensor name of its own, and so is taken only on the config's word.
-        mxfp4 = WeightLayout(("weight", "weight_scale"), FP4, quantized_from)
+        mxfp4 = WeightLayout(suffixes=("weight", "weight_scale"), dtypes=FP4, read=quantized_from)
         yield from weights_in(headers, mxfp4)
+
+    fp8_blocks = WeightLayout(suffixes=("weight", "weight_scale"), dtypes=FP8, read=_read_blocks)
     for weight in weights_in(headers, fp8_blocks):
-        is_matrix = len(headers[weight.name].shape) == 2
-        scale_shape = headers[f"{weight.name}_scale"].shape
-        has_4d_block_scales = len(scale_shape) == 4 and scale_shape[1] == scale_shape[3] == 1
-        if is_matrix and has_4d_block_scales:
+        if _has_4d_block_scales(weight.name, headers):
             yield weight
 
 
@@ -105,6 +112,13 @@ _ALGORITHMS = {  # weights, activations
 }
 
 
+def _are_weight_only(groups: Collection[Block]) -> bool:
+    """Returns whether a config lists groups, and none of them has input_activations."""
+    if not groups:
+        return False
+    return not any(setting(group, object, "input_activations") for group in groups)
+
+
 def choice_for(block: Block) -> LayerConfig:
     """Returns the schemes that a block's quant_algo stands for. Raises for an unknown one."""
     algorithm = word(block, "quant_algo")
@@ -113,14 +127,18 @@ def choice_for(block: Block) -> LayerConfig:
         raise ArgumentError(f"modelopt's quant_algo {block.get('quant_algo')!r} is not supported.")
     schemes = PRESETS | {"nvfp4": Scheme("e2m1", nvfp4_block, "e4m3", global_scale=True)}
     weight_preset, input_preset = _ALGORITHMS[algorithm]
-    groups = (setting(block, Mapping, "config_groups") or {}).values()
-    inputs_of_groups = (setting(group, object, "input_activations") for group in groups)
-    # The inputs stay unquantized if the algorithm is weight-only, or if the config lists groups
-    # and none of them has input_activations.
-    if input_preset is None or (groups and not any(inputs_of_groups)):
+    groups = setting(block, Mapping, "config_groups") or {}
+    if input_preset is None or _are_weight_only(groups.values()):
         return LayerConfig(schemes[weight_preset])
     activations = schemes[input_preset]
     return LayerConfig(schemes[weight_preset], activations, static=can_be_static(activations))
+
+
+def _runs_of_parts(name: str) -> Iterator[str]:
+    """Yields each run of consecutive parts of a name: "a", "a.b" and "b" for "a.b"."""
+    parts = name.split(".")
+    for start, end in itertools.combinations(range(len(parts) + 1), 2):
+        yield ".".join(parts[start:end])
 
 
 def _skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
@@ -132,16 +150,16 @@ def _skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
     # "mlp.*" and "mlp*" both become "mlp". A lone "*" stays, and matches every layer.
     stems = [entry.removesuffix("*").strip(".") or "*" for entry in entries]
     plain = {stem for stem in stems if set(stem).isdisjoint(_WILDCARDS)}
-    # Each glob comes twice: for the module itself, and for all below it.
-    globs = [fnmatch.translate(stem + end) for stem in set(stems) - plain for end in ("", ".*")]
-    any_glob = any_of(globs, "ignore")
+    glob_regexes = []
+    for glob in set(stems) - plain:
+        glob_regexes.append(fnmatch.translate(glob))
+        glob_regexes.append(fnmatch.translate(f"{glob}.*"))  # The modules below a match.
+    any_glob = any_of(glob_regexes, key="ignore")
 
     def skips(name: str) -> bool:
         if any_glob.match(name):
             return True
-        parts = name.split(".")
-        spans = itertools.combinations(range(len(parts) + 1), 2)  # Every (start, end) in `parts`.
-        return any(".".join(parts[start:end]) in plain for start, end in spans)
+        return any(run in plain for run in _runs_of_parts(name))
 
     return lambda names: any(map(skips, names))
 

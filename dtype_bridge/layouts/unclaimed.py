@@ -8,6 +8,7 @@ import torch
 
 from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.layouts.stored import Header
+from dtype_bridge.plumbing.module_names import parent_of
 from dtype_bridge.tensors.storage import FP4_PAIRS
 
 _INCOMPLETE = (
@@ -36,6 +37,15 @@ _MAX_SIBLINGS_SHOWN = 12
 _CODE_NAMES = re.compile(r"_?q?data|codes|\w*weights?\w*|w_q|q_?w", re.IGNORECASE)
 
 
+def _could_be_codes(header: Header) -> bool:
+    """Returns whether a tensor has at least two axes, and holds integers, FP8 or FP4."""
+    if len(header.shape) < 2 or header.dtype == torch.bool or header.dtype.is_complex:
+        return False
+    if header.dtype.is_floating_point:
+        return header.dtype.itemsize == 1
+    return True
+
+
 def _is_codes(name: str, header: Header, is_quantized: bool, siblings: Iterable[str]) -> bool:
     """Returns whether a tensor holds a weight's codes, which mean nothing without a scale.
 
@@ -46,16 +56,34 @@ def _is_codes(name: str, header: Header, is_quantized: bool, siblings: Iterable[
     Under another tool's name for codes, such as "qdata", a tensor counts only beside a scale. A
     vector, a scalar or a tensor of bools never counts.
     """
-    leaf = name.rpartition(".")[2]
-    is_weight = leaf == "weight" or leaf.endswith(("_proj", "_proj_weight"))
-    is_fp8_or_fp4 = header.dtype.is_floating_point and header.dtype.itemsize == 1
-    is_integer = not (header.dtype.is_floating_point or header.dtype.is_complex)
-    if len(header.shape) < 2 or header.dtype == torch.bool or not (is_fp8_or_fp4 or is_integer):
+    if not _could_be_codes(header):
         return False
+    leaf = name.rpartition(".")[2]
     has_scale_nearby = any("scale" in sibling for sibling in siblings if sibling != leaf)
+    is_weight = leaf == "weight" or leaf.endswith(("_proj", "_proj_weight"))
     if not is_weight:  # Another tool's name for its codes.
         return has_scale_nearby and bool(_CODE_NAMES.fullmatch(leaf))
-    return is_integer or header.dtype == FP4_PAIRS or is_quantized or has_scale_nearby
+    is_integer = not header.dtype.is_floating_point
+    if is_integer or header.dtype == FP4_PAIRS:
+        return True
+    return is_quantized or has_scale_nearby
+
+
+def _headers_by_layer(headers: Mapping[str, Header]) -> dict[str, dict[str, Header]]:
+    """Returns the tensors of each layer: "fc.weight" is under ["fc"]["weight"]."""
+    layers: dict[str, dict[str, Header]] = defaultdict(dict)
+    for name, header in headers.items():
+        stem, _, leaf = name.rpartition(".")
+        layers[stem][leaf] = header
+    return layers
+
+
+def _refusal(name: str, meaning: str, siblings: Mapping[str, Header]) -> CheckpointError:
+    """Returns the error for an unreadable tensor, which lists the tensors of its layer."""
+    beside = [f"{leaf} ({header.dtype})" for leaf, header in siblings.items()]
+    return CheckpointError(
+        f"{name} {meaning}. The layer has {', '.join(beside[:_MAX_SIBLINGS_SHOWN])}."
+    )
 
 
 def check_accounted_for(
@@ -66,26 +94,16 @@ def check_accounted_for(
     `plain` names the tensors that no layout took, and `quantized` the weights that one found.
     `is_quantized` says whether anything in the checkpoint shows that it is quantized.
     """
-    # The tensors of each layer: "fc.weight" is under layers["fc"]["weight"].
-    layers: dict[str, dict[str, Header]] = defaultdict(dict)
-    for name, header in headers.items():
-        stem, _, leaf = name.rpartition(".")
-        layers[stem][leaf] = header
-
-    def refuse(name: str, meaning: str) -> None:
-        siblings = layers[name.rpartition(".")[0]]
-        beside = [f"{leaf} ({header.dtype})" for leaf, header in siblings.items()]
-        raise CheckpointError(
-            f"{name} {meaning}. The layer has {', '.join(beside[:_MAX_SIBLINGS_SHOWN])}."
-        )
-
+    layers = _headers_by_layer(headers)
     # First come the names that give a layout away, and then whatever looks like codes.
     for pattern, meaning in _UNREADABLE_NAMES.items():
-        for name in filter(pattern.search, plain):
-            refuse(name, meaning)
+        for name in plain:
+            if pattern.search(name):
+                raise _refusal(name, meaning, siblings=layers[parent_of(name)])
     for name in plain:
-        siblings = layers[name.rpartition(".")[0]]
+        siblings = layers[parent_of(name)]
         clashes_with_quantized = name in quantized  # A plain "weight" beside "weight_packed", say.
         if clashes_with_quantized or _is_codes(name, headers[name], is_quantized, siblings):
             is_mlx = headers[name].dtype == torch.uint32 and "scales" in siblings
-            refuse(name, "is from MLX, whose layout is not supported" if is_mlx else _INCOMPLETE)
+            meaning = "is from MLX, whose layout is not supported" if is_mlx else _INCOMPLETE
+            raise _refusal(name, meaning, siblings)

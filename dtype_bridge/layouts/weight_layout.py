@@ -107,34 +107,60 @@ def _scale_grid(shape: tuple[int, ...], scale: Tensor) -> tuple[int, ...]:
     return tuple(scale.shape[-2:])
 
 
+def _guessed_tile(matrix: tuple[int, ...], grid: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Returns a 2D block that gives a matrix this grid of scales, or None. 128 x 128 is first."""
+    height = _block_size(matrix[0], count=grid[0])
+    width = _block_size(matrix[1], count=grid[1])
+    if height is None or width is None:
+        return None
+    return USUAL_TILE if _fits(USUAL_TILE, matrix, grid) else (height, width)
+
+
 def _inferred_block(
     shape: tuple[int, ...], scale: Tensor, scale_format: str, declared: Scheme | None
-) -> tuple[int, ...]:
-    """Returns the block that the scales imply. Where several fit, the config's comes first.
+) -> tuple[int, ...] | None:
+    """Returns the block that the scales imply, or None. Where several fit, the config's is first.
 
     For example, scales [8, 4] on a weight of `shape` [8, 128] with E8M0 scales give (32,).
     A block of () is the whole tensor, and (-1,) is a row. `declared` is the config's scheme, if
-    any. Raises if no block fits.
+    any.
     """
     matrix_shape = shape[-2:]
     scale_grid = _scale_grid(shape, scale)  # The rows and columns of one matrix's scales.
-    if len(scale_grid) == 2:  # Scales with one axis, and not one for each row, fit no block.
-        if declared is not None and _fits(declared.block, matrix_shape, scale_grid):
-            return declared.block
-        usual = _USUAL_BLOCKS.get(scale_format)  # MX's 32 values, or NVFP4's 16.
-        if usual and scale.dim() > 1 and _fits(usual, matrix_shape, scale_grid):
-            return usual
-        if scale.numel() == 1:
-            return ()
-        if scale_grid == (shape[-2], 1):
-            return (-1,)
-        height = _block_size(matrix_shape[0], count=scale_grid[0])
-        width = _block_size(matrix_shape[1], count=scale_grid[1])
-        # Any other block is guessed only if there is no config for it to contradict.
-        if declared is None and height is not None and width is not None:
-            return USUAL_TILE if _fits(USUAL_TILE, matrix_shape, scale_grid) else (height, width)
+    if len(scale_grid) != 2:  # The scales have one axis, and are not one for each row.
+        return None
+    if declared is not None and _fits(declared.block, matrix_shape, scale_grid):
+        return declared.block
+    usual = _USUAL_BLOCKS.get(scale_format)  # MX's 32 values, or NVFP4's 16.
+    if usual and scale.dim() > 1 and _fits(usual, matrix_shape, scale_grid):
+        return usual
+    if scale.numel() == 1:
+        return ()
+    if scale_grid == (shape[-2], 1):
+        return (-1,)
+    # Any other block is guessed only if there is no config for it to contradict.
+    return _guessed_tile(matrix_shape, scale_grid) if declared is None else None
+
+
+def _checked_block(
+    shape: tuple[int, ...], scale: Tensor, scale_format: str, declared: Scheme | None
+) -> tuple[int, ...]:
+    """Returns the block that the scales imply. Raises if none fits."""
+    block = _inferred_block(shape, scale, scale_format, declared)
+    if block is not None:
+        return block
     wanted = "no block size" if declared is None else f"not the config's blocks of {declared.block}"
     raise CheckpointError(f"Scales of shape {tuple(scale.shape)} on {shape} values fit {wanted}.")
+
+
+def _checked_scale_format(scale: Tensor, has_global_scale: bool) -> str:
+    """Returns the format of the scales. Raises unless a known layout has such scales."""
+    scale_format = _SCALES.get(scale.dtype)
+    needs_global_scale = scale_format == "e4m3"  # As in NVFP4: E4M3 alone has too little range.
+    if scale_format is None or needs_global_scale != has_global_scale:
+        lack = " with no global scale" if needs_global_scale else ""
+        raise CheckpointError(f"Its scales are {scale.dtype}{lack}, which no known layout has.")
+    return scale_format
 
 
 def check_codes(data: Tensor, rank: int = 2) -> None:
@@ -165,15 +191,11 @@ def quantized_from(
     usual_element = "e2m1" if data.dtype in FP4 else data.dtype
     element_format = format_of(element or usual_element)
     shape = shape or (*data.shape[:-1], data.shape[-1] * 8 // element_format.bits)
-    scale_format = _SCALES.get(scale.dtype)
     has_global_scale = global_scale is not None
-    needs_global_scale = scale_format == "e4m3"  # As in NVFP4: E4M3 alone has too little range.
-    if scale_format is None or needs_global_scale != has_global_scale:
-        lack = " with no global scale" if needs_global_scale else ""
-        raise CheckpointError(f"Its scales are {scale.dtype}{lack}, which no known layout has.")
+    scale_format = _checked_scale_format(scale, has_global_scale)
     if declared is not None and declared.element != element_format.data_type:
         declared = None  # The config describes other codes, so its block says nothing of these.
-    block = _inferred_block(shape, scale, scale_format, declared)
+    block = _checked_block(shape, scale, scale_format, declared)
     if element_format.kind != "int":
         zero_point = None  # Floats are symmetric, though some writers store the zeros.
     elif declared is not None and declared.zero_point and zero_point is None:
