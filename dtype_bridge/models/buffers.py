@@ -6,7 +6,7 @@ all the paths of each. An empty buffer is one on the meta device.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -46,26 +46,45 @@ def _meta_copy(module: nn.Module) -> nn.Module:
     return twin
 
 
+def _nearest_initializer(survey: Survey, path: str) -> Callable[[nn.Module], None] | None:
+    """Returns the initializer of the module at `path`, or else that of its nearest ancestor."""
+    for name in reversed(lineage(path)):
+        initializer = hf.initializer_of(survey.modules[name])
+        if initializer:
+            return initializer
+    return None
+
+
 def _values_after_init(
     survey: Survey, path: str, empty: Mapping[str, Tensor], filler: int
 ) -> dict[str, Tensor]:
     """Initializes a copy of the module at `path`, and returns its values of the `empty` buffers.
 
     `empty` has buffers of the module or its descendants, by their names in the model. Each is
-    filled with `filler` first. The initializer is the module's own, or its nearest ancestor's.
+    filled with `filler` first, and keeps that if there is no initializer.
     """
     twin = _meta_copy(survey.modules[path])
     relative_names = {name: name.removeprefix(f"{path}.") if path else name for name in empty}
     for name, relative_name in relative_names.items():
         owner, _, attribute = relative_name.rpartition(".")
-        buffers_of(twin.get_submodule(owner))[attribute] = torch.full_like(
-            empty[name], filler, device="cpu"
-        )
-    nearest_first = [survey.modules[name] for name in reversed(lineage(path))]
-    # This takes the first initializer that is not None. Without one, the buffers keep `filler`.
-    if initialize := next(filter(None, map(hf.initializer_of, nearest_first)), None):
+        filled = torch.full_like(empty[name], filler, device="cpu")
+        buffers_of(twin.get_submodule(owner))[attribute] = filled
+    initialize = _nearest_initializer(survey, path)
+    if initialize is not None:
         initialize(twin)
     return {name: twin.get_buffer(relative_name) for name, relative_name in relative_names.items()}
+
+
+def _buffers_filled_by(survey: Survey, path: str, empty: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the values of those `empty` buffers that initializing the module at `path` fills."""
+    # A buffer that is not initialized keeps its filler, and so differs between the two.
+    from_zeros = _values_after_init(survey, path, empty, filler=0)
+    from_ones = _values_after_init(survey, path, empty, filler=1)
+    return {
+        name: buffer
+        for name, buffer in from_zeros.items()
+        if not buffer.is_meta and torch.equal(buffer, from_ones[name])
+    }
 
 
 def rebuilt_buffers(survey: Survey) -> dict[str, Tensor]:
@@ -83,14 +102,8 @@ def rebuilt_buffers(survey: Survey) -> dict[str, Tensor]:
     deepest_first = sorted(buffers_below, key=lambda path: -len(lineage(path)))
     for path in deepest_first:
         missing = {name: empty[name] for name in buffers_below[path] if name not in rebuilt}
-        if not missing:
-            continue
-        # A buffer that is not initialized keeps its filler, and so differs between the two.
-        from_zeros = _values_after_init(survey, path, missing, filler=0)
-        from_ones = _values_after_init(survey, path, missing, filler=1)
-        for name, buffer in from_zeros.items():
-            if not buffer.is_meta and torch.equal(buffer, from_ones[name]):
-                rebuilt[name] = buffer
+        if missing:
+            rebuilt |= _buffers_filled_by(survey, path, missing)
     for name in empty:
         if name not in rebuilt:
             raise CheckpointError(

@@ -117,20 +117,19 @@ def convert(
     `batches` are inputs that are ready, as in `calibrate`.
     """
     module = pipelines.as_module(model, parts)  # The model itself, or a pipeline's chosen parts.
-    if calibration is None:
-        # It raises if any of these is set.
-        refuse_without_data(samples=samples, length=length, processor=processor)
-    elif batches is not None:
+    if calibration is not None and batches is not None:
         raise ArgumentError("Give either calibration= or batches=, not both.")
-    if calibration is None and batches is None:
-        refuse_without_data(smooth=smooth)
+    if calibration is None:  # These calls raise if an option that they are given is set.
+        refuse_without_data(samples=samples, length=length, processor=processor)
+        if batches is None:
+            refuse_without_data(smooth=smooth)
     survey = Survey(module)  # An inventory of its layers and tensors.
-    is_users_plan = isinstance(plan, Plan)
     if isinstance(plan, Plan):
         PlanOptions(**options).check_unused()  # A finished plan takes no options.
+        require_a_change(plan, is_users_own=True)
     else:
         plan = plan_for(survey, plan, PlanOptions(**options))
-    require_a_change(plan, is_users_plan)
+        require_a_change(plan, is_users_own=False)
 
     is_pipeline = module is not model
     if is_pipeline:  # A batch then runs through the whole pipeline, and not through `module`.

@@ -112,6 +112,15 @@ class BlockOutputs:
         self._latest[key] = _Storage(values)
         return self._latest[key]
 
+    def _drop_unneeded(self, sample: int, needed: Container[LeafKey]) -> None:
+        """Frees the sample's tensors that are not in `needed`."""
+        kept = self._kept[sample]
+        no_longer_needed = [key for key in kept if key not in needed]
+        for key in no_longer_needed:
+            dropped = kept.pop(key)
+            dropped.storage = None  # An earlier result still holds it, for its shape and dtype.
+            self._latest.pop(key, None)
+
     def keep(
         self, block: str, sample: int, result: BlockResult, needed: Container[LeafKey]
     ) -> None:
@@ -120,21 +129,18 @@ class BlockOutputs:
         That goes for the tensors of earlier blocks too. A freed one keeps its shape and dtype.
         """
         leaves, structure = tree_flatten(result)
-        kept = self._kept[sample]
-        no_longer_needed = [key for key in kept if key not in needed]
-        for key in no_longer_needed:
-            dropped = kept.pop(key)
-            dropped.storage = None  # An earlier result still holds it, for its shape and dtype.
-            self._latest.pop(key, None)
+        self._drop_unneeded(sample, needed)
         # Each tensor in the flattened result becomes a _Kept, which has values only if needed.
         for leaf_index, leaf in enumerate(leaves):
             if not isinstance(leaf, Tensor):
                 continue
             key = block, leaf_index
             if key in needed:
-                leaves[leaf_index] = kept[key] = _Kept(leaf, self._storage_for(key, leaf))
+                kept = _Kept(leaf, self._storage_for(key, leaf))
+                self._kept[sample][key] = kept
             else:
-                leaves[leaf_index] = _Kept(leaf, storage=None)
+                kept = _Kept(leaf, storage=None)
+            leaves[leaf_index] = kept
         self._results[block, sample] = leaves, structure
 
     def replayed(self, block: str, sample: int, placeholders: dict[object, Tensor]) -> BlockResult:

@@ -56,6 +56,24 @@ class _EndOfRun(Exception):
         self.result = result
 
 
+def _tied_sets(survey: Survey) -> list[list[ModelTensor]]:
+    """Returns, for each tensor that belongs in a checkpoint, all the places that hold it."""
+    by_identity = defaultdict(list)
+    for tensor in survey.saved_tensors():
+        by_identity[tensor.identity].append(tensor)
+    return list(by_identity.values())
+
+
+def _blank_like(tensor: Tensor, device: torch.device) -> Tensor:
+    """Returns one NaN or 0, expanded to the tensor's shape so that it takes no memory."""
+    filler = math.nan if tensor.is_floating_point() else 0
+    one_value = torch.full((), filler, dtype=tensor.dtype, device=device)
+    blank = one_value.expand(tensor.shape).detach()
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(blank, requires_grad=False)
+    return blank
+
+
 class BlockwiseModel:
     """Takes a model on the meta device, and fills each part from the source while it is needed."""
 
@@ -90,25 +108,23 @@ class BlockwiseModel:
         self._called: set[str] = set()  # The blocks that this run has called.
         self._placeholders: dict[object, Tensor] = {}
 
+    def _part_of(self, path: str) -> str:
+        """Returns the innermost block that is or holds this module, or else REST."""
+        # The lineage of "layers.0.mlp" is "", "layers", "layers.0" and "layers.0.mlp".
+        enclosing_parts = [name for name in lineage(path) if name in self._modules]
+        return enclosing_parts[-1]  # REST encloses every module.
+
     def _assign_to_blocks(self, blocks: Collection[str]) -> None:
         """Gives each module and tensor to its block, or to REST.
 
         A tensor that several blocks share goes to REST.
         """
         self._modules = {name: set() for name in (REST, *blocks)}
-        owner_of = {}
         for path in self._survey.modules:
-            # The lineage of "layers.0.mlp" is "", "layers", "layers.0" and "layers.0.mlp".
-            enclosing_parts = [name for name in lineage(path) if name in self._modules]
-            owner_of[path] = enclosing_parts[-1]  # The innermost. REST encloses every module.
-            self._modules[owner_of[path]].add(path)
-        # Then the tensors: those that belong in a checkpoint, with tied ones taken together.
-        ties = defaultdict(list)  # For each tensor, all the places that hold it.
-        for tensor in self._survey.saved_tensors():
-            ties[tensor.identity].append(tensor)
+            self._modules[self._part_of(path)].add(path)
         self._tensors = {name: [] for name in self._modules}
-        for tied in ties.values():
-            owners = {owner_of[tensor.path] for tensor in tied}
+        for tied in _tied_sets(self._survey):
+            owners = {self._part_of(tensor.path) for tensor in tied}
             owner = owners.pop() if len(owners) == 1 else REST
             self._tensors[owner].append(tied[0])  # Loading it in one place fills the others too.
 
@@ -124,12 +140,7 @@ class BlockwiseModel:
             buffers_of(self._survey.modules[path])[attribute] = buffer.to(self._device)
         for tensor in *self._model.parameters(), *self._model.buffers():
             if tensor.is_meta:
-                filler = math.nan if tensor.is_floating_point() else 0
-                one_value = torch.full((), filler, dtype=tensor.dtype, device=self._device)
-                blank = one_value.expand(tensor.shape).detach()
-                if isinstance(tensor, nn.Parameter):
-                    blank = nn.Parameter(blank, requires_grad=False)
-                torch.utils.swap_tensors(tensor, blank)
+                torch.utils.swap_tensors(tensor, _blank_like(tensor, self._device))
 
     @contextlib.contextmanager
     def _loaded(self, part: str) -> Iterator[None]:
@@ -208,10 +219,8 @@ class BlockwiseModel:
         """
         blocks = block_names(self._model)
         # The probe is repeated, with the repeated blocks moved to REST, until it finds none.
-        while True:
+        while blocks:
             self._assign_to_blocks(blocks)
-            if not blocks:
-                return {}
             try:
                 order = self._probe()
             except RuntimeError as error:
@@ -219,11 +228,12 @@ class BlockwiseModel:
                     raise
                 message = "The model changes its blocks' weights as it runs, so it is loaded whole."
                 warnings.warn(message, stacklevel=2)
-                blocks = []
-                continue
+                break
             if not order.repeated:
                 return order.needed_after_each()
             blocks = [name for name in blocks if name not in order.repeated]
+        self._assign_to_blocks([])  # The whole model is REST.
+        return {}
 
     def _call_block(self, block: str, /, *args: Any, **kwargs: Any) -> Any:
         """Stands in for the forward of every block.

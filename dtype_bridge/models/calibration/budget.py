@@ -56,25 +56,33 @@ class _Upgrade(NamedTuple):
     new: _Option
 
 
+def _scale_sharing_sets(candidate: Plan) -> list[list[str]]:
+    """Returns each set of weights that share a scale in this plan."""
+    by_group = defaultdict(list)
+    for name, entry in candidate.layers.items():
+        if entry.group is not None:
+            by_group[entry.group].append(name)
+    return list(by_group.values())
+
+
+def _tied_weights(survey: Survey, name: str) -> list[str]:
+    """Returns the names of all the weights that are the same tensor as this one."""
+    return [holder for holder in survey.tie(name) if holder in survey.layers]
+
+
 def _units(survey: Survey, plans: Sequence[Plan]) -> list[list[str]]:
     """Splits the weights into units, each of which has to get one scheme.
 
     Two weights are in the same unit if one module holds both, if they are tied, if vLLM fuses them
     (as q_proj, k_proj and v_proj), or if they share a scale in any of the plans.
     """
-    groups = defaultdict(list)  # The weights that share a scale, in any of the plans.
-    for plan_index, candidate in enumerate(plans):
-        for name, entry in candidate.layers.items():
-            if entry.group is not None:
-                groups[plan_index, entry.group].append(name)
-    linked = list(by_module(survey.layers).values())  # The weights of each module.
-    for name in survey.layers:  # `tie` gives the names of all that hold the same tensor.
-        linked.append([holder for holder in survey.tie(name) if holder in survey.layers])
-    linked += fused_sets(survey.layers).values()
-    linked += groups.values()
-
-    each_alone = [[name] for name in survey.layers]  # Listed first, these set the units' order.
-    return linked_sets([*each_alone, *linked])  # It merges the lists that share a name.
+    links = [[name] for name in survey.layers]  # Listed first, these set the units' order.
+    links += by_module(survey.layers).values()
+    links += [_tied_weights(survey, name) for name in survey.layers]
+    links += fused_sets(survey.layers).values()
+    for candidate in plans:
+        links += _scale_sharing_sets(candidate)
+    return linked_sets(links)  # It merges the lists that share a name.
 
 
 def _kl_under_plan(
@@ -146,6 +154,15 @@ def _with_int8_experts(candidate: Plan) -> Plan:
     return replace(candidate, layers=candidate.layers | in_groups)
 
 
+def _converting_nothing(candidate: Plan, survey: Survey) -> Plan:
+    """Returns the plan with every weight unconverted. One that has no reason for that gets one."""
+    unconverted = {
+        name: replace(entry, reason=entry.reason or LEFT_UNQUANTIZED)
+        for name, entry in survey.layers.items()
+    }
+    return replace(candidate, layers=unconverted)
+
+
 def _candidate_plans(
     survey: Survey, schemes: Sequence[object] | None, options: Mapping[str, Any]
 ) -> list[Plan]:
@@ -163,17 +180,24 @@ def _candidate_plans(
     if not plans:
         raise ArgumentError(f"schemes needs at least one scheme, but is {schemes!r}.")
     if any(scheme is None for scheme in wanted):
-        # The survey's entries convert nothing. Each gets a reason, unless it has one already.
-        unconverted = {
-            name: replace(entry, reason=entry.reason or LEFT_UNQUANTIZED)
-            for name, entry in survey.layers.items()
-        }
-        plans.append(replace(plans[0], layers=unconverted))
+        plans.append(_converting_nothing(plans[0], survey))
     return plans
 
 
 def _unit_bytes(unit: list[str], candidate: Plan) -> int:
     return sum(candidate.layers[name].nbytes for name in unit)
+
+
+def _summed_kl(modules: list[str], module_kl: Mapping[str, float | None]) -> float | None:
+    """Returns the KL divergence of these modules, or None if no converted one was reached.
+
+    `module_kl` has only the converted modules, with None for one that no batch reached. If none of
+    `modules` is converted, the result is 0.
+    """
+    estimates = [module_kl[module] for module in modules if module in module_kl]
+    if estimates and all(estimate is None for estimate in estimates):
+        return None
+    return sum(estimate or 0.0 for estimate in estimates)
 
 
 def _measured_options(
@@ -190,10 +214,8 @@ def _measured_options(
         for unit, unit_options in zip(units, options_by_unit, strict=True):
             nbytes = _unit_bytes(unit, candidate)
             modules = sorted({runner.survey.layers[name].module for name in unit})
-            # A module that the plan does not convert is absent. One that was not reached has None.
-            estimates = [module_kl[module] for module in modules if module in module_kl]
-            kl = sum(estimate or 0.0 for estimate in estimates)
-            if estimates and all(estimate is None for estimate in estimates):
+            kl = _summed_kl(modules, module_kl)
+            if kl is None:
                 unmeasured |= dict.fromkeys(modules)
                 # It falls as the bytes grow, so a larger option always looks far better.
                 kl = _UNKNOWN_KL / max(nbytes, 1)
@@ -205,6 +227,26 @@ def _measured_options(
             stacklevel=3,
         )
     return options_by_unit
+
+
+def _min_bytes(survey: Survey, units: list[list[str]], plans: list[Plan]) -> int:
+    """Returns the model's size if each unit takes its smallest option."""
+    nbytes = survey.other_bytes  # Of the tensors that no plan converts, such as norms' weights.
+    for unit in units:
+        nbytes += min(_unit_bytes(unit, candidate) for candidate in plans)
+    return nbytes
+
+
+def _mixed_plan(
+    survey: Survey, units: list[list[str]], plans: list[Plan], chosen: list[_Option]
+) -> Plan:
+    """Returns a plan in which each unit has its entries from the plan of its chosen option."""
+    layers = {}
+    for unit, option in zip(units, chosen, strict=True):
+        for name in unit:
+            layers[name] = plans[option.plan_index].layers[name]
+    in_model_order = {name: layers[name] for name in survey.layers}
+    return replace(plans[0], layers=in_model_order)
 
 
 def fit(
@@ -233,9 +275,7 @@ def fit(
     # Check that the smallest option of each unit fits, before anything is run.
     plans = _candidate_plans(survey, schemes, options)
     units = _units(survey, plans)
-    min_bytes = survey.other_bytes  # Of the tensors that no plan converts, such as norms' weights.
-    for unit in units:
-        min_bytes += min(_unit_bytes(unit, candidate) for candidate in plans)
+    min_bytes = _min_bytes(survey, units, plans)
     if min_bytes > float(max_bytes):
         raise ArgumentError(
             f"With these schemes the model takes at least {min_bytes} bytes, "
@@ -246,8 +286,4 @@ def fit(
     runner = Runner(survey, Batches(model, batches, run, across_ranks))
     options_by_unit = _measured_options(runner, units, plans, checked_class_axis(class_axis))
     chosen = _choose_greedily(options_by_unit, spare_bytes=float(max_bytes) - min_bytes)
-    layers = {}
-    for unit, option in zip(units, chosen, strict=True):
-        for name in unit:
-            layers[name] = plans[option.plan_index].layers[name]
-    return replace(plans[0], layers={name: layers[name] for name in survey.layers})
+    return _mixed_plan(survey, units, plans, chosen)

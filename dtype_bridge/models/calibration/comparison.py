@@ -35,22 +35,24 @@ class Comparison:
     sqnr: float  # Of the outputs, in decibels.
     layers: dict[str, float]  # The KL that each layer alone is estimated to cause, worst first.
 
-    def __repr__(self) -> str:
-        """Returns a table of the three figures, and one of the worst layers if any has an error."""
+    def _summary_table(self) -> str:
         if math.isnan(self.top1):
             kl = top1 = "n/a"
         else:
             kl = f"{self.kl:.4f}"
             top1 = f"{self.top1:.1%}"
-        summary = aligned_text([["KL", "top-1", "SQNR"], [kl, top1, f"{self.sqnr:.1f} dB"]])
+        return aligned_text([["KL", "top-1", "SQNR"], [kl, top1, f"{self.sqnr:.1f} dB"]])
 
+    def _worst_layer_rows(self) -> list[list[str]]:
+        """Returns the name, the error and the share of each of the worst layers with an error."""
         total = sum(self.layers.values())
         worst = list(self.layers.items())[:_LAYERS_SHOWN]
-        rows = [
-            [shown(name), f"{layer_kl:.2g}", f"{layer_kl / total:.1%}"]
-            for name, layer_kl in worst
-            if layer_kl
-        ]
+        return [[shown(name), f"{kl:.2g}", f"{kl / total:.1%}"] for name, kl in worst if kl]
+
+    def __repr__(self) -> str:
+        """Returns a table of the three figures, and one of the worst layers if any has an error."""
+        summary = self._summary_table()
+        rows = self._worst_layer_rows()
         if not rows:
             return summary
         measure = "error alone" if math.isnan(self.top1) else "KL alone"
@@ -96,7 +98,20 @@ def _token_sums(exact: Tensor, approximate: Tensor, are_logits: bool) -> _TokenS
     return _TokenSums(tokens, kl, agreed, signal, noise)
 
 
-def _added_up(by_batch: list[_TokenSums]) -> _TokenSums:
+def _compare_batch(
+    reference: nn.Module, model: nn.Module, batch: object, run: Run, class_axis: ClassAxis
+) -> _TokenSums:
+    """Runs both models on a batch. Logits are large, so only the sums outlive this call."""
+    # The reference gets a copy, since a model may write to its input.
+    exact, are_logits = main_output(reference, run(reference, copied(batch)), batch, class_axis)
+    # This takes the reference too, so that both outputs are read as rows in the same way.
+    approximate, _ = main_output(reference, run(model, batch), batch, class_axis)
+    return _token_sums(exact, approximate, are_logits)
+
+
+def _added_up(by_rank: list[list[_TokenSums]]) -> _TokenSums:
+    """Returns the totals over all the batches of all the ranks."""
+    by_batch = [sums for of_rank in by_rank for sums in of_rank]
     return _TokenSums(
         tokens=sum(sums.tokens for sums in by_batch),
         kl=sum(sums.kl for sums in by_batch),
@@ -156,29 +171,16 @@ def compare(
     require_weights(reference_survey)  # Raises if a weight is meta, on disk or a shard.
     replayable = Batches(reference, batches, run, across_ranks)
     this_ranks_sums = []
-    # `steps(1)` is the number of batches in one pass. `main_output` gives an output as unpadded
-    # rows, and takes the reference both times, so that both outputs are read the same way.
-    with evaluating(reference, model), progress("Comparing", replayable.steps(1)) as advance:
+    with evaluating(reference, model), progress("Comparing", replayable.steps(passes=1)) as advance:
         for batch in replayable:
-            # The reference gets a copy, since a model may write to its input.
-            exact, are_logits = main_output(
-                reference, run(reference, copied(batch)), batch, class_axis
-            )
-            approximate, _ = main_output(reference, run(model, batch), batch, class_axis)
-            this_ranks_sums.append(_token_sums(exact, approximate, are_logits))
-            del exact, approximate  # Logits are large, so they go before the next run.
+            this_ranks_sums.append(_compare_batch(reference, model, batch, run, class_axis))
             advance()
     # This raises if no rank had a token.
     replayable.require_some(sum(sums.tokens for sums in this_ranks_sums))
 
-    total = _added_up(
-        [sums for of_rank in replayable.gathered(this_ranks_sums) for sums in of_rank]
-    )
-    return Comparison(
-        kl=max(total.kl / total.tokens, 0.0),  # Rounding can take it just under 0.
-        top1=total.agreed / total.tokens,
-        sqnr=decibels(total.signal, total.noise),
-        layers=_worst_layers(reference_survey, model_survey, replayable, class_axis)
-        if layers
-        else {},
-    )
+    total = _added_up(replayable.gathered(this_ranks_sums))
+    kl = max(total.kl / total.tokens, 0.0)  # Rounding can take it just under 0.
+    top1 = total.agreed / total.tokens
+    sqnr = decibels(total.signal, total.noise)
+    worst = _worst_layers(reference_survey, model_survey, replayable, class_axis) if layers else {}
+    return Comparison(kl=kl, top1=top1, sqnr=sqnr, layers=worst)

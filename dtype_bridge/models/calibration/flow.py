@@ -54,6 +54,35 @@ def _is_norm(module: nn.Module) -> bool:
     return "Norm" in type(module).__name__ and weight is not None and weight.dim() == 1
 
 
+def _children_in_other_stages(stage: Stage) -> set[str]:
+    """Returns the children of the stage's modules that belong to another, and so are not seen."""
+    return {
+        name
+        for name in stage.runner.survey.modules
+        if name not in stage.modules and parent_of(name) in stage.modules
+    }
+
+
+def _holders_by_parameter(survey: Survey, modules: Iterable[str]) -> dict[int, list[str]]:
+    """Returns those of the modules that hold each parameter, by its id()."""
+    holders = defaultdict(list)
+    for name in modules:
+        for parameter in survey.modules[name].parameters(recurse=False):
+            holders[id(parameter)].append(name)
+    return holders
+
+
+def _output_with(norm: nn.Module, args: Args, new_weight: Tensor) -> Tensor:
+    """Returns, in float32, what a copy of the norm gives with this weight and a bias of zero."""
+    trial = shallow_copy(norm)
+    parameters = typing.cast(dict[str, Tensor | None], parameters_of(trial))
+    parameters["weight"] = new_weight.to(typing.cast(Tensor, norm.weight).dtype)
+    bias = parameters.get("bias")
+    if bias is not None:  # It would not grow with the weight.
+        parameters["bias"] = torch.zeros_like(bias)
+    return trial.forward(*args).float()
+
+
 def _weight_offset(norm: nn.Module, args: Args) -> float | None:
     """Returns c if the norm multiplies its last axis by weight + c, or else None.
 
@@ -63,22 +92,14 @@ def _weight_offset(norm: nn.Module, args: Args) -> float | None:
     """
     weight = typing.cast(Tensor, norm.weight)
     gains = 2 ** (torch.arange(len(weight), device=weight.device) % 3).float()  # 1, 2, 4, 1, ...
-
-    def output_with(new_weight: Tensor) -> Tensor:
-        # The copy gets no bias, since a bias would not grow with the gains.
-        trial = shallow_copy(norm)
-        parameters = typing.cast(dict[str, Tensor | None], parameters_of(trial))
-        parameters["weight"] = new_weight.to(weight.dtype)
-        if (bias := parameters.get("bias")) is not None:
-            parameters["bias"] = torch.zeros_like(bias)
-        return trial.forward(*args).float()
-
     for offset in 0.0, 1.0:
-        normalized = output_with(torch.ones_like(gains) - offset)  # Every gain is then 1.
+        normalized = _output_with(norm, args, torch.ones_like(gains) - offset)  # Every gain is 1.
         # The channels have to be the last axis, and an output of zeros would match any gains.
         if normalized.shape[-1:] != weight.shape or not normalized.any():
             continue
-        if torch.allclose(output_with(gains - offset), normalized * gains, rtol=0.01, atol=1e-4):
+        if torch.allclose(
+            _output_with(norm, args, gains - offset), normalized * gains, rtol=0.01, atol=1e-4
+        ):
             return offset
     return None
 
@@ -130,18 +151,9 @@ class FlowObserver(Observer):
         self._linears = {name for name in in_stage if _is_linear(survey, name)}
         self._norms = {name for name in in_stage if _is_norm(survey.modules[name])}
         self._outermost = stage.runner.outermost  # The modules whose outputs leave the model.
-        # The children of the stage's modules that belong to another stage, and so are not seen.
-        self._in_other_stages = {
-            name
-            for name in survey.modules
-            if name not in stage.modules and parent_of(name) in stage.modules
-        }
+        self._in_other_stages = _children_in_other_stages(stage)
         self.modules = {*self._linears, *self._norms, *self._outermost, *self._in_other_stages}
-        # The sources that hold each parameter, by its id().
-        self._modules_holding: dict[int, list[str]] = defaultdict(list)
-        for name in *self._linears, *self._norms:
-            for parameter in survey.modules[name].parameters(recurse=False):
-                self._modules_holding[id(parameter)].append(name)
+        self._modules_holding = _holders_by_parameter(survey, [*self._linears, *self._norms])
         self._through_products = through_products
         self._source_of = WeakIdKeyDictionary()  # A tensor -> the source whose scale it would have.
         self._depth = 0  # How many calls of sources are running. Their insides are not followed.
@@ -210,13 +222,14 @@ class FlowObserver(Observer):
 
         For relu(x) that is x, and for a * b it is b or else a. It is None if no input does.
         """
-        candidates = []
+        is_followed_product = call.name in _PRODUCTS and self._through_products
+        has_two_tensors = inputs[0] is not inputs[-1]  # x * x would square the scale.
         if call.name in _KEEPS_SCALE:
             candidates = inputs[:1]
-        elif call.name in _PRODUCTS and self._through_products:
-            has_two_tensors = inputs[0] is not inputs[-1]  # x * x would square the scale.
-            if has_two_tensors:
-                candidates = inputs[::-1]  # The second factor is tried first.
+        elif is_followed_product and has_two_tensors:
+            candidates = inputs[::-1]  # The second factor is tried first.
+        else:
+            return None
         for x in candidates:
             keeps_channels = isinstance(output, Tensor) and output.shape[-1:] == x.shape[-1:]
             if keeps_channels and x in self._source_of:

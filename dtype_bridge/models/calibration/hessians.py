@@ -253,38 +253,43 @@ def _damp_(total: _Sum) -> None:
     total.gram.diagonal(dim1=1, dim2=2).mul_(damping[:, None])
 
 
+def _added_up(sums: list[_Sum], survey: Survey, entry: LayerPlan, experts: slice) -> _Sum:
+    """Returns the total of a weight's sums, which cover these experts, and is zero for none."""
+    is_stack = entry.batch_dims > 0
+    if is_stack and len(sums) == 1:  # No other weight shares it, so it needs no copy.
+        return sums[0]
+    matrix_count, in_features = _hessian_shape(survey.modules[entry.module], entry)
+    matrices_in_piece = len(range(matrix_count)[experts])
+    total = _Sum.zeros(matrices_in_piece, in_features, survey.device_of(entry.module))
+    for partial_sum in sums:
+        total.add_(partial_sum)
+    return total
+
+
 def _damped_hessian(
     sums: list[_Sum], survey: Survey, entry: LayerPlan, experts: slice, batches: Batches
 ) -> Tensor | None:
-    """Returns the damped Hessian that the sums add up to, across ranks too.
+    """Returns the damped Hessian that this rank's sums add up to with those of the other ranks.
 
     It is [in_features, in_features], with a first axis for a stack of experts or for a grouped
     convolution. It is None if `experts` covers the whole weight and no input was summed. If a stack
     has only one sum, the Hessian is computed in place in that sum.
-
-    `sums` are this rank's sums of the weight's inputs, and `experts` is the slice of a stack that
-    they cover, or slice(None) for any other weight.
     """
-    device = survey.device_of(entry.module)
-    matrix_count, in_features = _hessian_shape(survey.modules[entry.module], entry)
-    if entry.batch_dims and len(sums) == 1:  # No other weight shares it, so it needs no copy.
-        total = sums[0]
-    else:
-        matrices_in_piece = len(range(matrix_count)[experts])
-        total = _Sum.zeros(matrices_in_piece, in_features, device)
-        for partial_sum in sums:
-            total.add_(partial_sum)
+    total = _added_up(sums, survey, entry, experts)
     if batches.group is not None:  # The process group of the ranks that hold this model.
         distributed.all_reduce(total.gram, group=batches.group)
         distributed.all_reduce(total.rows, group=batches.group)
-    covers_whole_weight = experts.start is None or experts == slice(0, matrix_count)
+
+    matrix_count, _ = _hessian_shape(survey.modules[entry.module], entry)
+    covers_whole_weight = experts in (slice(None), slice(0, matrix_count))
     # Some experts of a stack get a Hessian even with no rows, so that no piece of it is missing.
     if covers_whole_weight and not total.rows.any():
         return None
+
     for gram in total.gram:
         gram.triu_().add_(gram.triu(1).mT)  # Mirrors the upper triangle.
-    _damp_(total)  # It raises the diagonal, the more so the fewer rows were summed.
-    has_first_axis = matrix_count > 1 or entry.batch_dims
+    _damp_(total)
+    has_first_axis = matrix_count > 1 or entry.batch_dims > 0
     return total.gram if has_first_axis else total.gram[0]
 
 
@@ -376,6 +381,25 @@ def _ties_to_measure(survey: Survey, layers: Mapping[str, LayerPlan]) -> dict[st
     return ties
 
 
+def _round_for(
+    pieces: list[_Piece], holders_of: Mapping[str, list[str]], layers: Mapping[str, LayerPlan]
+) -> _Round:
+    """Returns the observer that sums the inputs of every layer that holds one of the pieces."""
+    experts_of = {}
+    for name, experts in pieces:
+        for holder in holders_of[name]:
+            experts_of[holder] = experts
+    return _Round({holder: layers[holder] for holder in experts_of}, experts_of)
+
+
+def _progress_steps(batches: Batches, rounds: list[list[_Piece]]) -> int | None:
+    """Returns a step for each run of a batch and one for each Hessian, if the runs are counted."""
+    run_count = batches.steps(len(rounds))
+    if not run_count:
+        return run_count
+    return run_count + sum(len(pieces) for pieces in rounds)
+
+
 def each_hessian(
     stage: Stage,
     layers: Mapping[str, LayerPlan],
@@ -394,17 +418,10 @@ def each_hessian(
     holders_of = _ties_to_measure(survey, layers)
     # With nothing to measure, one empty round still runs for the observers alongside.
     rounds = _split_into_rounds(survey, holders_of, layers, stage.spare_bytes) or [[]]
-    steps = runner.batches.steps(len(rounds))  # One for each run, and one for each Hessian.
-    if steps:
-        steps += sum(len(pieces) for pieces in rounds)
     counter = _CallCounter(list(by_module(layers)))  # It tells later rounds when they can stop.
-    with progress("GPTQ", steps) as advance:
+    with progress("GPTQ", _progress_steps(runner.batches, rounds)) as advance:
         for pieces in rounds:
-            # Each layer that holds one of this round's weights, and which experts are measured.
-            experts_of = {
-                holder: experts for name, experts in pieces for holder in holders_of[name]
-            }
-            this_round = _Round({name: layers[name] for name in experts_of}, experts_of)
+            this_round = _round_for(pieces, holders_of, layers)
             observers: list[Observer] = [this_round]
             if pieces is rounds[0]:
                 observers += [counter, *alongside]

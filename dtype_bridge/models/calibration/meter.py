@@ -92,21 +92,27 @@ class Meter(OperatorObserver):
         return output
 
 
+def _sqnr(name: str, energies_by_rank: list[dict[str, Energies]]) -> float | None:
+    """Returns the SQNR in decibels, or None if no signal was measured or a sum is not finite."""
+    measured = [of_rank[name] for of_rank in energies_by_rank if name in of_rank]
+    signal = sum(energies.signal for energies in measured)
+    noise = sum(energies.noise for energies in measured)
+    if not signal or not math.isfinite(signal + noise):
+        return None
+    return round(decibels(signal, noise), 2)
+
+
 def with_sqnr(plan: Plan, energies_by_rank: list[dict[str, Energies]]) -> Plan:
     """Returns the plan with the SQNR of each layer and operator that was measured.
 
-    `energies_by_rank` has each rank's sums of squares, by name. An SQNR is in decibels, and is None
-    if no signal was measured, or if a sum is not finite.
+    `energies_by_rank` has each rank's sums of squares, by name.
     """
-
-    def sqnr_of(name: str) -> float | None:
-        measured = [energies[name] for energies in energies_by_rank if name in energies]
-        signal = sum(energies.signal for energies in measured)
-        noise = sum(energies.noise for energies in measured)
-        if not signal or not math.isfinite(signal + noise):
-            return None
-        return round(decibels(signal, noise), 2)
-
-    layers = {name: replace(entry, sqnr=sqnr_of(name)) for name, entry in plan.layers.items()}
-    operators = {name: replace(entry, sqnr=sqnr_of(name)) for name, entry in plan.operators.items()}
+    layers = {
+        name: replace(entry, sqnr=_sqnr(name, energies_by_rank))
+        for name, entry in plan.layers.items()
+    }
+    operators = {
+        name: replace(entry, sqnr=_sqnr(name, energies_by_rank))
+        for name, entry in plan.operators.items()
+    }
     return replace(plan, layers=layers, operators=operators)

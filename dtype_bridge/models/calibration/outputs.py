@@ -46,15 +46,11 @@ def _usual_class_axis(model: nn.Module, y: Tensor, output: object, is_named: boo
     return 1 if is_segmentation else -1
 
 
-def main_output(
-    model: nn.Module, output: object, batch: object, class_axis: ClassAxis = "auto"
-) -> tuple[Tensor, bool]:
-    """Returns the output as float32 rows, and whether each row is the logits of some classes.
+def _main_tensor(output: object) -> tuple[Tensor, bool]:
+    """Returns the tensor to compare, and whether it was found under one of `_LOGITS_KEYS`.
 
-    The output is the first floating tensor that has an axis, and those under `_LOGITS_KEYS` come
-    first. Padding is left out. Raises if there is no floating tensor, or if it has no such
-    `class_axis`. That axis becomes the columns. With None the rows are not logits, and with "auto"
-    the axis is guessed. `batch` is the model's input, whose attention_mask marks the padding.
+    It is the first floating tensor that has an axis, and those under such a key come first. Raises
+    if there is no floating tensor.
     """
     fields = dict(output) if isinstance(output, Mapping) else {}
     logits_fields = [fields.get(key, getattr(output, key, None)) for key in _LOGITS_KEYS]
@@ -65,14 +61,28 @@ def main_output(
             f"The model's output, a {type(output).__name__}, holds no floating tensor. Pass "
             "run=lambda model, batch: ... to pick one."
         )
-    y = next((y for y in floats if y.dim()), floats[0])  # A scalar is likely to be a loss.
+    with_axes = [y for y in floats if y.dim()]  # A scalar is likely to be a loss.
+    main = with_axes[0] if with_axes else floats[0]
+    return main, any(main is each for each in logits_fields)
+
+
+def main_output(
+    model: nn.Module, output: object, batch: object, class_axis: ClassAxis = "auto"
+) -> tuple[Tensor, bool]:
+    """Returns the output's main tensor as float32 rows, and whether each row is logits of classes.
+
+    Padding is left out. Raises if there is no floating tensor, or if it has no such `class_axis`.
+    That axis becomes the columns. With None the rows are not logits, and with "auto" the axis is
+    guessed. `batch` is the model's input, whose attention_mask marks the padding.
+    """
+    y, is_under_logits_key = _main_tensor(output)
     if class_axis == "auto":
-        is_under_logits_key = any(y is each for each in logits_fields)
         class_axis = _usual_class_axis(model, y, output, is_under_logits_key)
     if class_axis is None or not y.dim():
         return unpadded_rows(y, batch).float(), False
     if not -y.dim() <= class_axis < y.dim():
         raise ArgumentError(f"class_axis={class_axis} is no axis of an output of {tuple(y.shape)}.")
-    rows = unpadded_rows(y if y.is_nested else y.movedim(class_axis, -1), batch).float()
+    classes_last = y if y.is_nested else y.movedim(class_axis, -1)
+    rows = unpadded_rows(classes_last, batch).float()
     has_several_classes = rows.shape[1] > 1
     return rows, has_several_classes

@@ -166,12 +166,11 @@ class SmoothingCheck:
         nbytes = sum(self._parameter(name).nbytes for name in together.parameter_names)
         if len(names) == 1:
             return [] if self._passes(together) else names
-        # A trial copies its parameters, so candidates that are too large together are halved
-        # untried.
-        if nbytes <= self._max_bytes and self._passes(together):
+        can_be_tried_together = nbytes <= self._max_bytes  # A trial copies its parameters.
+        if can_be_tried_together and self._passes(together):
             return []
-        halves = names[: len(names) // 2], names[len(names) // 2 :]
+        middle = len(names) // 2
         failed = []
-        for half in halves:
+        for half in names[:middle], names[middle:]:
             failed += self.failures({name: candidates[name] for name in half})
         return failed

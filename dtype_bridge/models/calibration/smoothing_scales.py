@@ -8,7 +8,7 @@ A Flow records which source fed each layer in the runs. The survey lists the mod
 import typing
 from collections import defaultdict
 from collections.abc import Container, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,28 +62,66 @@ def _holders(survey: Survey) -> dict[int, list[str]]:
     return holders
 
 
+class _Member(NamedTuple):
+    """A module in a group. A linear layer can be a reader in one group and a source in another."""
+
+    role: Literal["source", "reader"]
+    name: str
+
+
+def _links(survey: Survey, flow: Flow) -> list[list[_Member]]:
+    """Returns lists that need one scale: a layer with its sources, or a parameter's holders."""
+    links = []
+    for layer, sources in flow.sources.items():
+        named_sources = sorted(source for source in sources if source is not None)
+        source_members = [_Member("source", name) for name in named_sources]
+        links.append([_Member("reader", layer), *source_members])
+    for holders in _holders(survey).values():
+        if len(holders) > 1:
+            links.append([_Member("reader", name) for name in holders])
+            links.append([_Member("source", name) for name in holders])
+    return links
+
+
 def _scale_groups(survey: Survey, flow: Flow) -> list[_ScaleGroup]:
     """Returns the groups of modules that must share a scale.
 
     For example, input_layernorm is the source of a group whose readers are q_proj, k_proj and
-    v_proj. Modules that share a parameter are in one group too. A linear layer can be a reader in
-    one group and a source in another, so each member is a pair of a role and a name.
+    v_proj. Modules that share a parameter are in one group too.
     """
-    # Each link lists members that need one scale: first a layer and the sources of its inputs.
-    links = []
-    for layer, sources in flow.sources.items():
-        named_sources = sorted(source for source in sources if source is not None)
-        links.append([("reader", layer), *[("source", source) for source in named_sources]])
-    for holders in _holders(survey).values():  # The modules that hold each parameter.
-        if len(holders) > 1:
-            links.append([("reader", name) for name in holders])
-            links.append([("source", name) for name in holders])
     groups = []
-    for members in linked_sets(links):  # It merges the lists that share a member.
-        own_sources = [name for role, name in members if role == "source"]
-        own_readers = [name for role, name in members if role == "reader"]
-        groups.append(_ScaleGroup(own_sources, own_readers))
-    return [group for group in groups if group.sources and group.readers]
+    for members in linked_sets(_links(survey, flow)):  # It merges the lists that share a member.
+        sources = [member.name for member in members if member.role == "source"]
+        readers = [member.name for member in members if member.role == "reader"]
+        if sources and readers:
+            groups.append(_ScaleGroup(sources, readers))
+    return groups
+
+
+def _reads_only_sources(reader: str, flow: Flow) -> bool:
+    """Returns whether the layer ran, and each of its inputs came from a source."""
+    # `flow.sources` has what fed each linear layer that ran. None stands for any other tensor.
+    return reader in flow.sources and None not in flow.sources[reader]
+
+
+def _can_divide_output(source: str, flow: Flow) -> bool:
+    """Returns whether it ran as a linear layer or a known norm, and fed only linear layers."""
+    if source in flow.escaped:
+        return False
+    ran_as_linear = source in flow.sources
+    # A norm has an offset if it was seen to multiply by weight + offset.
+    ran_as_known_norm = flow.offsets.get(source) is not None
+    return ran_as_linear or ran_as_known_norm
+
+
+def _must_stay(name: str, survey: Survey, flow: Flow, fixed: Container[str]) -> bool:
+    """Returns whether a module's parameters are in `fixed`, or something else depends on them."""
+    parameters = survey.modules[name].named_parameters(recurse=False)
+    is_fixed = any(joined(name, attribute) in fixed for attribute, _ in parameters)
+    # A peft adapter reads the same input. If it is inactive now, the runs did not show that.
+    has_adapter = name.endswith("base_layer")
+    is_used_elsewhere = name in flow.read
+    return is_fixed or has_adapter or is_used_elsewhere
 
 
 def _can_be_smoothed(group: _ScaleGroup, survey: Survey, flow: Flow, fixed: Container[str]) -> bool:
@@ -92,27 +130,12 @@ def _can_be_smoothed(group: _ScaleGroup, survey: Survey, flow: Flow, fixed: Cont
     The readers must take only the outputs of sources, and those outputs must go nowhere else. No
     parameter of the group may be used outside its module, or be named in `fixed`.
     """
-    for name in group.readers:
-        # `flow.sources` has what fed each linear layer. None stands for a tensor of no source.
-        reads_only_sources = name in flow.sources and None not in flow.sources[name]
-        if not reads_only_sources:
-            return False
-    for name in group.sources:
-        ran_as_linear = name in flow.sources  # Its keys are the linear layers that ran.
-        # A norm has an offset if it was seen to multiply by weight + offset.
-        ran_as_known_norm = flow.offsets.get(name) is not None
-        # A source has escaped if something other than a linear layer took its output.
-        if not (ran_as_linear or ran_as_known_norm) or name in flow.escaped:
-            return False
-    for name in *group.sources, *group.readers:
-        parameters = survey.modules[name].named_parameters(recurse=False)
-        is_fixed = any(joined(name, attribute) in fixed for attribute, _ in parameters)
-        # A peft adapter reads the same input. If it is inactive now, the runs did not show that.
-        has_adapter = name.endswith("base_layer")
-        is_used_elsewhere = name in flow.read
-        if is_fixed or has_adapter or is_used_elsewhere:
-            return False
-    return True
+    if not all(_reads_only_sources(name, flow) for name in group.readers):
+        return False
+    if not all(_can_divide_output(name, flow) for name in group.sources):
+        return False
+    members = [*group.sources, *group.readers]
+    return not any(_must_stay(name, survey, flow, fixed) for name in members)
 
 
 def _weight_of(survey: Survey, name: str) -> Tensor:
@@ -139,6 +162,35 @@ def _rounded_norm_weight_and_scale(
     return torch.where(is_usable, new_weight, weight), torch.where(is_usable, actual_scale, 1)
 
 
+def _norm_offsets(group: _ScaleGroup, flow: Flow) -> dict[str, float]:
+    """Returns the offset of each source that is a norm, which multiplies by weight + offset."""
+    offsets = {}
+    for name in group.sources:
+        offset = flow.offsets.get(name)
+        if offset is not None:
+            offsets[name] = offset
+    return offsets
+
+
+def _folded_into_norms(
+    survey: Survey, norm_offsets: Mapping[str, float], scale: Tensor
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Returns the norms' weights that divide their outputs, and the scale that they really apply.
+
+    The rounding of the first norm's weight adjusts the scale, which all other modules must use.
+    """
+    new_weights: dict[str, Tensor] = {}
+    for name, offset in norm_offsets.items():
+        weight = _weight_of(survey, name)
+        is_first_norm = not new_weights
+        if is_first_norm:
+            new_weight, scale = _rounded_norm_weight_and_scale(weight, offset, scale)
+        else:
+            new_weight = _norm_weight_dividing_by(weight, offset, scale)
+        new_weights[joined(name, "weight")] = new_weight
+    return new_weights, scale
+
+
 def _smoothing_of(group: _ScaleGroup, survey: Survey, flow: Flow) -> Smoothing:
     """Returns the changes that divide the sources' outputs and multiply the readers' weights.
 
@@ -148,19 +200,11 @@ def _smoothing_of(group: _ScaleGroup, survey: Survey, flow: Flow) -> Smoothing:
     smoothing = Smoothing()
     input_squares = torch.stack([flow.input_squares[name] for name in group.readers]).sum(0)
     device = survey.device_of(group.readers[0])
-    scale = _balancing_scale(survey, group.readers, input_squares.to(device))
-    norm_offsets = {  # Each of these sources multiplies by its weight + its offset.
-        name: offset for name in group.sources if (offset := flow.offsets.get(name)) is not None
-    }
+    wanted_scale = _balancing_scale(survey, group.readers, input_squares.to(device))
     # Divide the sources' outputs: by the norms' weights, then by linear weights and all biases.
-    for name, offset in norm_offsets.items():
-        weight = _weight_of(survey, name)
-        is_first_norm = not smoothing.replacements
-        if is_first_norm:  # Its rounding adjusts the scale, which all the other modules then use.
-            new_weight, scale = _rounded_norm_weight_and_scale(weight, offset, scale)
-        else:
-            new_weight = _norm_weight_dividing_by(weight, offset, scale)
-        smoothing.replacements[joined(name, "weight")] = new_weight
+    norm_offsets = _norm_offsets(group, flow)
+    norm_weights, scale = _folded_into_norms(survey, norm_offsets, wanted_scale)
+    smoothing.replacements.update(norm_weights)
     for name in group.sources:
         if name not in norm_offsets:  # A linear layer.
             # For a Linear's [outputs, inputs], this is [outputs, 1].
@@ -176,6 +220,16 @@ def _smoothing_of(group: _ScaleGroup, survey: Survey, flow: Flow) -> Smoothing:
     return smoothing
 
 
+def _observed_flow(runner: Runner, observer: FlowObserver) -> Flow:
+    """Runs the batches once, and returns which source fed each layer on any rank."""
+    with progress("Smoothing", runner.batches.steps(passes=1)) as advance:
+        runner.run([observer], advance)
+    flow = Flow()
+    for of_rank in runner.batches.gathered(observer.flow):
+        flow.merge(of_rank)
+    return flow
+
+
 def find_smoothing(
     stage: Stage, layers: Mapping[str, LayerPlan], fixed: Container[str], through_products: bool
 ) -> tuple[Smoothing, list[str]]:
@@ -186,13 +240,8 @@ def find_smoothing(
     """
     runner = stage.runner
     survey = runner.survey
-    # One pass over the batches shows which source feeds each layer. The ranks' flows are merged.
     observer = FlowObserver(stage, through_products)
-    with progress("Smoothing", runner.batches.steps(1)) as advance:
-        runner.run([observer], advance)
-    flow = Flow()
-    for of_rank in runner.batches.gathered(observer.flow):
-        flow.merge(of_rank)
+    flow = _observed_flow(runner, observer)
 
     candidates = {}  # The smoothing of each group, under the name of its first source.
     for group in _scale_groups(survey, flow):
@@ -203,5 +252,7 @@ def find_smoothing(
         return Smoothing(), []
     # The check runs only the batches that were the first to reach a source.
     check_runner = Runner(survey, runner.batches.only(observer.check_batches))
-    failed = SmoothingCheck(check_runner, flow.epsilon, stage.spare_bytes).failures(candidates)
-    return combined(each for name, each in candidates.items() if name not in failed), failed
+    check = SmoothingCheck(check_runner, flow.epsilon, max_bytes=stage.spare_bytes)
+    failed = check.failures(candidates)
+    passed = [smoothing for name, smoothing in candidates.items() if name not in failed]
+    return combined(passed), failed

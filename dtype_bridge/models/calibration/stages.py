@@ -103,6 +103,44 @@ def _smoothing_in(
     )
 
 
+def _uncalibrated_caches(stage: Stage, plan: Plan) -> list[str]:
+    """Returns the modules of the stage whose KV cache has no range yet."""
+    return [
+        name
+        for name, cache in plan.caches.items()
+        if name in stage.modules and cache.key_amax is None
+    ]
+
+
+def _needing_ranges(layers: Mapping[str, LayerPlan], smoothing: Smoothing) -> dict[str, LayerPlan]:
+    """Returns the layers whose input has a scale for the whole tensor, but no valid range yet."""
+    needing = {}
+    for name, entry in layers.items():
+        # Smoothing changes an input, so a range that was found earlier no longer holds for it.
+        has_valid_range = entry.input_range and name not in smoothing.input_scales
+        if can_be_static(entry.activations) and not has_valid_range:
+            needing[name] = entry
+    return needing
+
+
+def _quantized_weights(
+    layers: Mapping[str, LayerPlan],
+    pieces: dict[str, list[QuantizedTensor]],
+    conversion: Conversion,
+) -> dict[str, Value]:
+    """Returns the layers' weights by their tensors' names, joined from GPTQ's `pieces`.
+
+    Pieces are removed as they are joined, so that they are freed. A weight that had no Hessian,
+    such as an embedding, is rounded now.
+    """
+    tensors: dict[str, Value] = {}
+    for name, entry in layers.items():
+        if entry.tied_to is None:  # A tied weight is stored once, under its first layer.
+            parts = pieces.pop(name, None) or [conversion.quantized(name)]
+            tensors[entry.tensor_name] = parts[0] if len(parts) == 1 else cat(parts)
+    return tensors
+
+
 def calibrated_stage(
     stage: Stage,
     source: Source,
@@ -118,11 +156,7 @@ def calibrated_stage(
     uncalibrated KV cache, no batch is run and the result is empty.
     """
     stage_layers = _layers_in(stage, layers)
-    uncalibrated_caches = [
-        name
-        for name, cache in plan.caches.items()
-        if name in stage.modules and cache.key_amax is None
-    ]
+    uncalibrated_caches = _uncalibrated_caches(stage, plan)
     if not stage_layers and not uncalibrated_caches:
         return CalibratedStage(
             tensors={},
@@ -138,13 +172,7 @@ def calibrated_stage(
     if smooth:
         smoothing, not_smoothed = _smoothing_in(stage, plan, layers, fixed)
 
-    # Smoothing changes an input, so a range that was found earlier no longer holds for it.
-    needing_ranges = {
-        name: entry
-        for name, entry in stage_layers.items()
-        if can_be_static(entry.activations)  # The input has a scale for the whole tensor.
-        if not entry.input_range or name in smoothing.input_scales
-    }
+    needing_ranges = _needing_ranges(stage_layers, smoothing)
     range_observer = RangeObserver(stage.runner, needing_ranges, uncalibrated_caches, smoothing)
     reach_observer = ReachObserver(stage.runner, stage_layers)
     # `headroom` raises a group's global scale, so that GPTQ can raise the scales of its blocks.
@@ -161,16 +189,10 @@ def calibrated_stage(
     each_hessian(stage, stage_layers, run_gptq, alongside=[range_observer, reach_observer])
     unreached = set(reach_observer.unreached())
     reached = [name for name in stage_layers if name not in unreached]
-    quantized_layers = [name for name in reached if stage_layers[name].is_quantized]
-    # Collect the new tensors: the quantized weights, and the other parameters that were smoothed.
-    tensors: dict[str, Value] = {}
-    for name in quantized_layers:
-        entry = stage_layers[name]
-        if entry.tied_to is None:  # A tied weight is stored once, under its first layer.
-            # A weight with no Hessian, such as an embedding, is rounded now.
-            parts = pieces.pop(name, None) or [conversion.quantized(name)]
-            tensors[entry.tensor_name] = parts[0] if len(parts) == 1 else cat(parts)
-    quantized_tensor_names = {stage_layers[name].tensor_name for name in quantized_layers}
+
+    quantized = {name: stage_layers[name] for name in reached if stage_layers[name].is_quantized}
+    tensors = _quantized_weights(quantized, pieces, conversion)
+    quantized_tensor_names = {entry.tensor_name for entry in quantized.values()}
     tensors |= _smoothed_parameters(source, smoothing, quantized_tensor_names)
     input_ranges = range_observer.input_ranges()
     caches = range_observer.caches()

@@ -57,35 +57,41 @@ def _with_what_follows(name: str, entry: LayerPlan, trace: Trace, fuse: bool) ->
     )
 
 
+def _reason_to_leave(name: str, entry: OperatorPlan, plan: Plan, trace: Trace) -> str:
+    """Returns why an operator with finite inputs stays unquantized, or "" if it need not."""
+    module, _kind = caller_and_kind(name)
+    # The lineage is the module and all those above it.
+    if any(enclosing in plan.skipped for enclosing in lineage(module)):
+        return SKIPPED
+    # Quantizing most operators pays only if their inputs are 8-bit data already.
+    is_worthwhile_in_every_call = all(trace.worthwhile[name])
+    if not is_worthwhile_in_every_call:
+        return "its inputs do not come from quantized operators"
+    if name in trace.masks:
+        return "its sum goes into a softmax, so it may add a mask"
+    if entry.has_constant_input:
+        return "an input held a single value, which gives no range"
+    return ""
+
+
 def _operator_plan(name: str, plan: Plan, trace: Trace, fuse: bool) -> OperatorPlan:
     """Returns the entry of a functional operator: its schemes, or why it stays unquantized.
 
     `name` is like "block:add#0".
     """
-    module, kind = caller_and_kind(name)
     ranges = trace.inputs[name]  # One for each input.
     if not all(seen.is_finite for seen in ranges):
         return OperatorPlan(reason="an input held NaN or infinity")
     entry = OperatorPlan(input_ranges=tuple(seen.range() for seen in ranges))
-    # The lineage is the module and all those above it.
-    is_in_skipped_module = not set(plan.skipped).isdisjoint(lineage(module))
-    if is_in_skipped_module:
-        return replace(entry, reason=SKIPPED)
-    # Quantizing most operators pays only if their inputs are 8-bit data already.
-    is_worthwhile_in_every_call = all(trace.worthwhile[name])
-    if not is_worthwhile_in_every_call:
-        return replace(entry, reason="its inputs do not come from quantized operators")
-    feeds_a_softmax = name in trace.masks
-    if feeds_a_softmax:
-        return replace(entry, reason="its sum goes into a softmax, so it may add a mask")
-    if entry.has_constant_input:
-        return replace(entry, reason="an input held a single value, which gives no range")
-    operator = _OPERATOR_OF_KIND[kind]
-    # Only an operator that takes a weight, such as a functional linear, gets the weights' scheme.
+    reason = _reason_to_leave(name, entry, plan, trace)
+    if reason:
+        return replace(entry, reason=reason)
+    _module, kind = caller_and_kind(name)
+    takes_a_weight = _OPERATOR_OF_KIND[kind].weight  # As a functional linear does.
     return replace(
         entry,
         activations=plan.activations,
-        scheme=plan.scheme if operator.weight and isinstance(plan.scheme, Scheme) else None,
+        scheme=plan.scheme if takes_a_weight and isinstance(plan.scheme, Scheme) else None,
         relu=_follower(trace, name, "relu") if fuse else None,
     )
 
@@ -100,8 +106,8 @@ def _with_operators(plan: Plan, trace: Trace, operators: bool, fuse: bool) -> Pl
         name: _with_what_follows(name, entry, trace, fuse) for name, entry in plan.layers.items()
     }
     operator_plans = {}
-    # Operators are quantized only with one scale for a whole tensor.
-    if operators and plan.activations is not None and not plan.activations.block:
+    has_per_tensor_activations = plan.activations is not None and not plan.activations.block
+    if operators and has_per_tensor_activations:  # Operators are quantized in no other way.
         for name in trace.worthwhile:  # It has a key for each operator that ran.
             operator_plans[name] = _operator_plan(name, plan, trace, fuse)
     # For each module that calls an operator, the plan keeps each sequence of calls that its forward
@@ -134,6 +140,24 @@ def _with_ranges(plan: Plan, survey: Survey, ranges: RangeObserver, reach: Reach
     return replace(plan, layers=layers, caches=ranges.caches(), notes=notes)
 
 
+def _clipping_percentile(observer: str, percentile: float) -> float | None:
+    """Returns the percentile at which ranges are clipped, or None for "minmax". Checks both."""
+    # Case and punctuation do not count, so "min_max" is "minmax".
+    observer_name = "".join(filter(str.isalpha, str(observer).lower()))
+    if observer_name not in ("minmax", "percentile"):
+        raise ArgumentError(f"observer is 'minmax' or 'percentile', not {observer!r}.")
+    if not 50 < percentile <= 100:
+        raise ArgumentError(f"percentile is above 50 and at most 100, not {percentile}.")
+    return percentile if observer_name == "percentile" else None
+
+
+def _trace_of_all_ranks(tracer: Tracer, batches: Batches) -> Trace:
+    trace = Trace()
+    for of_rank in batches.gathered(tracer.trace):
+        trace.merge(of_rank)
+    return trace
+
+
 def calibrate(
     model: nn.Module,
     plan: Plan,
@@ -159,28 +183,20 @@ def calibrate(
     require_ordinary(survey)  # Raises if the model is converted already.
     require_weights(survey)  # Raises if a weight is meta, on disk or cut by tensor parallelism.
     replayable = Batches(model, batches, run, across_ranks)
-    # Case and punctuation do not count, so "min_max" is "minmax".
-    observer_name = "".join(filter(str.isalpha, str(observer).lower()))
-    if observer_name not in ("minmax", "percentile"):
-        raise ArgumentError(f"observer is 'minmax' or 'percentile', not {observer!r}.")
-    if not 50 < percentile <= 100:
-        raise ArgumentError(f"percentile is above 50 and at most 100, not {percentile}.")
+    clipped_at = _clipping_percentile(observer, percentile)
     converted_layers = check_fit(plan, survey)  # Raises unless the plan matches the model.
     # The layers whose input has a scale for the whole tensor, which the first pass fixes.
     static_layers = {
         name: entry for name, entry in converted_layers.items() if can_be_static(entry.activations)
     }
-    clipped_at = percentile if observer_name == "percentile" else None
     runner = Runner(survey, replayable)
-    with progress("Calibrating", replayable.steps(2)) as advance:
+    with progress("Calibrating", replayable.steps(passes=2)) as advance:
         # The first pass finds the operators, the inputs' ranges, and the layers that are reached.
         tracer = Tracer(survey, converted_layers, clipped_at)
         ranges = RangeObserver(runner, static_layers, plan.caches, percentile=clipped_at)
         reach = ReachObserver(runner, converted_layers)
         runner.run([tracer, ranges, reach], advance)
-        trace = Trace()  # What the tracers of all the ranks saw.
-        for of_rank in replayable.gathered(tracer.trace):
-            trace.merge(of_rank)
+        trace = _trace_of_all_ranks(tracer, replayable)
         plan = _with_ranges(plan, survey, ranges, reach)
         plan = _with_operators(plan, trace, bool(operators), bool(fuse))
         # The second pass measures each SQNR, with the scales that the first pass found.

@@ -52,6 +52,15 @@ class ValueRange:
     def is_finite(self) -> bool:
         return max(-self.low, self.high) <= torch.finfo(torch.float32).max
 
+    def _sorted_histogram(self) -> tuple[Tensor, Tensor]:
+        """Returns the outer edge of each bin in rising order, and the running count of values."""
+        bins = torch.tensor(list(self.counts), device="cpu")
+        counts = torch.tensor(list(self.counts.values()), device="cpu")
+        # A bin is the top 16 bits of a float32. Setting the low 16 gives its largest magnitude.
+        outer_edge_bits = ((bins << 16) | 0xFFFF).int()
+        edges, order = outer_edge_bits.view(torch.float32).sort()
+        return edges, counts[order].cumsum(0)
+
     def range(self) -> Range:
         """Returns the range to quantize with.
 
@@ -62,17 +71,12 @@ class ValueRange:
             return 0.0, 0.0
         if self.percentile is None:
             return self.low, self.high
-        # A bin is the top 16 bits of a float32. The bins are sorted by value, with running counts.
-        bins = torch.tensor(list(self.counts), device="cpu")
-        counts = torch.tensor(list(self.counts.values()), device="cpu")
-        # With its low 16 bits set, a float32 has the largest magnitude of its bin.
-        outer_edge_bits = ((bins << 16) | 0xFFFF).int()
-        edges, order = outer_edge_bits.view(torch.float32).sort()
-        cumulative = counts[order].cumsum(0)
+        edges, cumulative = self._sorted_histogram()
 
         def nth_smallest(n: int) -> float:
             """Returns the outer edge of the bin with the n-th smallest value, counting from 0."""
-            return float(edges[int((cumulative <= n).sum())])
+            bins_before = int((cumulative <= n).sum())
+            return float(edges[bins_before])
 
         total = int(cumulative[-1])
         tail = math.floor(total * (100 - self.percentile) / 100)  # The values cut off at each end.

@@ -50,6 +50,15 @@ def _message(turn: Turn, in_parts: bool, parses_arguments: bool) -> Message:
     return {"role": turn.role, "content": content, **others}
 
 
+def _turns_missing_from(text: str, turns: list[Turn]) -> list[str]:
+    """Returns a phrase such as "text of the system" for each turn that is not whole in `text`."""
+    missing = []
+    for turn in turns:
+        if any(part.strip() not in text for part in texts_of(turn)):
+            missing.append(f"text of the {turn.role}")
+    return missing
+
+
 class RenderedChat(NamedTuple):
     messages: list[Message]  # In the form that the template takes.
     text: str
@@ -84,11 +93,7 @@ class Template:
         of them. A result is, for example, ["text of the system", "tools"].
         """
         options = record.template_options
-        left_out = [
-            f"text of the {turn.role}"
-            for turn in record.turns
-            if any(part.strip() not in text for part in texts_of(turn))
-        ]
+        left_out = _turns_missing_from(text, record.turns)
         # The template ignores an option or a field if removing it leaves the text the same.
         for key in options:
             if self._renders_same_text(text, messages, _without(options, key)):
@@ -96,7 +101,8 @@ class Template:
         # A turn's `others` are its fields besides role and content, such as "tool_calls".
         turn_fields = dict.fromkeys(key for turn in record.turns for key in turn.others)
         for key in turn_fields:
-            if self._renders_same_text(text, [_without(each, key) for each in messages], options):
+            without_field = [_without(message, key) for message in messages]
+            if self._renders_same_text(text, without_field, options):
                 left_out.append(key)
         return left_out
 
@@ -120,8 +126,9 @@ class Template:
             printed_the_list = in_parts and "'type': 'text'" in text
             if printed_the_list and results:  # Such a form is kept only if no other has worked.
                 continue
-            results.append(RenderedChat(messages, text, self._left_out(record, messages, text)))
-            if not results[-1].left_out:
+            left_out = self._left_out(record, messages, text)
+            results.append(RenderedChat(messages, text, left_out))
+            if not left_out:
                 break
         if not results:
             raise ArgumentError(

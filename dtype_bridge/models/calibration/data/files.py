@@ -83,27 +83,33 @@ def _records_in_file(path: Path) -> list[Any]:
     return values[0] if is_one_array else values
 
 
+def _visible_files(folder: Path) -> list[Path]:
+    """Returns the files at any depth, sorted, except hidden ones and those in hidden folders."""
+    visible = []
+    for path in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if path.is_file() and not is_hidden:
+            visible.append(path)
+    return visible
+
+
 def _files_in(folder: Path) -> list[Path]:
     """Returns the folder's metadata, or else its images and audio, or else its texts.
 
     Hidden files do not count. Without metadata, it warns of the files that it leaves out, and
     raises if it finds none to use.
     """
-    relative_paths = [
-        path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()
-    ]
-    visible = [
-        folder / path
-        for path in relative_paths
-        if not any(part.startswith(".") for part in path.parts)
-    ]
-    if metadata := [path for path in visible if path.name in _METADATA]:
+    visible = _visible_files(folder)
+    metadata = [path for path in visible if path.name in _METADATA]
+    if metadata:
         return metadata
-    chosen = [path for path in visible if kind_of_file(path)]
-    chosen = chosen or [path for path in visible if path.suffix.lower() in _TEXT_SUFFIXES]
+    media = [path for path in visible if kind_of_file(path)]
+    texts = [path for path in visible if path.suffix.lower() in _TEXT_SUFFIXES]
+    chosen = media or texts
     if not chosen:
         raise ArgumentError(f"{folder} holds no images, audio, text or JSONL.")
-    if others := sorted(set(visible) - set(chosen)):
+    others = sorted(set(visible) - set(chosen))
+    if others:
         more = f" and {len(others) - 1} more files" if len(others) > 1 else ""
         warnings.warn(f"Calibration leaves out {others[0]}{more}.", stacklevel=2)
     return chosen
@@ -115,6 +121,19 @@ def _located_at(path: Path) -> list[Located]:
         raise ArgumentError(f"There is no file or folder {path} to calibrate on.")
     files = _files_in(path) if path.is_dir() else [path]
     return [Located(record, file.parent) for file in files for record in _records_in_file(file)]
+
+
+def _located_in(items: Iterable[Any], is_stream: bool) -> list[Located]:
+    """Returns the items as records, with each path replaced by the records that it holds."""
+    located = []
+    for item in items:
+        if isinstance(item, os.PathLike):
+            located += _located_at(as_path(item))
+        elif is_stream:  # It may reuse its buffer for the next item.
+            located.append(Located(copied(item), Path()))
+        else:
+            located.append(Located(item, Path()))
+    return located
 
 
 class _Rows:
@@ -142,16 +161,11 @@ def records_of(given: object, most_from_a_stream: int) -> list[Located] | _Rows:
         return _located_at(as_path(given))
     if isinstance(given, Tensor | numpy.ndarray | Mapping) or is_chat(given):
         return [Located(given, Path())]
+    if isinstance(given, list | tuple):
+        return _located_in(given, is_stream=False)
     is_indexed = isinstance(given, Sized) and hasattr(given, "__getitem__")
-    if is_indexed and not isinstance(given, list | tuple | IterableDataset):
+    if is_indexed and not isinstance(given, IterableDataset):
         return _Rows(given)  # A data set, whose rows are read only when they are asked for.
     if not isinstance(given, Iterable):
         raise ArgumentError(f"calibration is a file, a folder or a list, not {given!r:.80}.")
-    is_stream = not isinstance(given, list | tuple)
-    located = []
-    for item in itertools.islice(given, most_from_a_stream if is_stream else None):
-        if isinstance(item, os.PathLike):
-            located += _located_at(as_path(item))
-        else:  # A stream's item is copied, since the stream may reuse its buffer for the next one.
-            located.append(Located(copied(item) if is_stream else item, Path()))
-    return located
+    return _located_in(itertools.islice(given, most_from_a_stream), is_stream=True)

@@ -179,25 +179,30 @@ class _FieldReader:
                 start = marker.end()
         yield text[start:]
 
+    def _media_part(self, part: Mapping[str, Any], part_type: str) -> Media:
+        """Returns the image or recording in a part of a turn.
+
+        A part that only marks a place, as {"type": "image"} does, gets the record's next one.
+        """
+        kind = _PART_KINDS[part_type]
+        content = _content_of(part, part_type)
+        if content is None:
+            return self._next_of_the_media(kind)
+        return Media(kind, content, self._folder)
+
     def _parts(self, part: Any) -> Iterator[Part]:
         """Yields the texts and media in one item of a turn's content.
 
-        An item of an unknown type yields nothing, and is noted in the record's `unused`.
-
-        An item is a string, or a dict such as {"type": "text", "text": "Hi"}. One that only marks a
-        place, as {"type": "image"} does, gets the record's next image or recording.
+        An item is a string, or a dict such as {"type": "text", "text": "Hi"}. One of an unknown
+        type yields nothing, and is noted in the record's `unused`.
         """
         if not isinstance(part, Mapping):
-            yield from self._text_parts(part if isinstance(part, str) else json.dumps(part))
+            text = part if isinstance(part, str) else json.dumps(part)
+            yield from self._text_parts(text)
             return
         part_type = part.get("type") or "text"
         if part_type in _PART_KINDS:
-            kind = _PART_KINDS[part_type]
-            given = _content_of(part, part_type)
-            if given is None:
-                yield self._next_of_the_media(kind)
-            else:
-                yield Media(kind, given, self._folder)
+            yield self._media_part(part, part_type)
         elif isinstance(part.get("text"), str):
             yield from self._text_parts(part["text"])
         elif "type" in part:
@@ -209,38 +214,57 @@ class _FieldReader:
         """Returns a message as a Turn. It has role and content, or ShareGPT's from and value."""
         others = {key: value for key, value in given.items() if not _is_empty(value)}
         role = others.pop("role", None) or others.pop("from", "user")
-        content = others.pop("content" if "content" in others else "value", [])
+        content_key = "content" if "content" in others else "value"
+        content = others.pop(content_key, [])
         items = content if isinstance(content, list) else [content]
-        parts = [part for item in items for part in self._parts(item)]
+        parts: list[Part] = []
+        for item in items:
+            parts += self._parts(item)
         nonempty_parts = [part for part in parts if isinstance(part, Media) or part]
         return Turn(_ROLES.get(role, role), nonempty_parts, others)
+
+    def _prompt_messages(self, prompt: Any) -> list[Mapping[str, Any]]:
+        """Returns a prompt as turns. One that is no chat makes the record an instruction."""
+        if is_chat(prompt):
+            return list(prompt)
+        context = self._take(*_CONTEXTS)
+        content = prompt if context is None else f"{prompt}\n\n{context}"
+        self._record.is_instruction = True
+        return [{"role": "user", "content": content}]
+
+    def _response_messages(self) -> list[Mapping[str, Any]]:
+        """Takes the record's response, if it has one, and returns it as turns."""
+        response = self._take(*_RESPONSES)
+        if response is None:
+            return []
+        if is_chat(response):
+            return list(response)
+        return [{"role": "assistant", "content": response}]
 
     def _messages(self) -> list[Mapping[str, Any]]:
         """Returns the record's chat, or makes one of its prompt and response.
 
-        It is empty if the record has neither chat nor prompt. A prompt that is no chat marks the
-        record as an instruction. Raises if a field that is named as a chat holds none.
+        It is empty if the record has neither chat nor prompt. Raises if a field that is named as a
+        chat holds none.
         """
-        if (chat := from_json(self._take(*_CHATS))) is not None:
+        chat = from_json(self._take(*_CHATS))
+        if chat is not None:
             if not is_chat(chat):
                 raise ArgumentError(f"A chat is a list of turns with roles, not {chat!r:.80}.")
             return list(chat)
         prompt = self._take(*_PROMPTS, *_CONTEXTS)  # A context alone serves as the prompt.
         if prompt is None:
             return []
-        if is_chat(prompt):
-            messages = list(prompt)
-        else:
-            if (context := self._take(*_CONTEXTS)) is not None:
-                prompt = f"{prompt}\n\n{context}"
-            messages = [{"role": "user", "content": prompt}]
-            self._record.is_instruction = True
-        response = self._take(*_RESPONSES)
-        if is_chat(response):
-            messages += response
-        elif response is not None:
-            messages.append({"role": "assistant", "content": response})
-        return messages
+        return self._prompt_messages(prompt) + self._response_messages()
+
+    def _take_template_options(self) -> dict[str, Any]:
+        """Removes and returns the chat template's keywords, with any tools and documents."""
+        options = dict(from_json(self._take("chat_template_kwargs")) or {})
+        for key in _FOR_THE_TEMPLATE:
+            value = from_json(self._take(key))
+            if value:
+                options[key] = value
+        return options
 
     def _take_chat(self) -> None:
         """Moves the chat and its template options to the record, if the fields hold a chat.
@@ -251,17 +275,15 @@ class _FieldReader:
         messages = self._messages()
         if not messages:
             return
-        if (system := self._take("system", "system_prompt")) is not None:
+        system = self._take("system", "system_prompt")
+        if system is not None:
             messages.insert(0, {"role": "system", "content": system})
         record.turns = [self._turn(message) for message in messages]
         turns_of_user = (turn for turn in record.turns if turn.role == "user")
         first_of_user = next(turns_of_user, record.turns[0])
         first_of_user.parts[:0] = record.media  # They go before its text.
         record.media = []
-        record.template_options = dict(from_json(self._take("chat_template_kwargs")) or {})
-        for key in _FOR_THE_TEMPLATE:  # "tools" and "documents".
-            if value := from_json(self._take(key)):
-                record.template_options[key] = value
+        record.template_options = self._take_template_options()
 
     def _take_text(self) -> None:
         """Sets the record's text. It stays empty if the fields make a chat instead.
@@ -273,14 +295,18 @@ class _FieldReader:
         completion = self._fields.get("completion")
         if isinstance(prompt, str) and isinstance(completion, str):
             self._record.text = self._take("prompt") + self._take("completion")
-        elif self._fields.keys().isdisjoint(_CHATS):  # There is no field such as "messages".
-            text = self._take(*_TEXTS)
-            is_lone_prompt = isinstance(prompt, str) and self._fields.keys().isdisjoint(_RESPONSES)
-            if text is None and is_lone_prompt:
-                text = self._take("prompt")
-            if isinstance(text, list):
-                text = "\n".join(map(str, text))
-            self._record.text = str(text or "")
+            return
+        has_chat = any(key in self._fields for key in _CHATS)
+        if has_chat:
+            return
+        text = self._take(*_TEXTS)
+        has_response = any(key in self._fields for key in _RESPONSES)
+        is_lone_prompt = isinstance(prompt, str) and not has_response
+        if text is None and is_lone_prompt:
+            text = self._take("prompt")
+        if isinstance(text, list):
+            text = "\n".join(map(str, text))
+        self._record.text = str(text or "")
 
     def record(self) -> DataRecord:
         """Returns the record: its tokens, or else its media with a text or a chat.
@@ -311,21 +337,28 @@ def _names_a_media_file(text: str) -> bool:
     return os.path.isfile(text) or " " not in text
 
 
+def _field_for(given: object) -> str | None:
+    """Returns the field that would hold a bare value. It is None for fields, or lists of tokens."""
+    if isinstance(given, str):
+        return "file_name" if _names_a_media_file(given) else "text"
+    if is_chat(given):
+        return "messages"
+    if hasattr(given, "getexif"):  # An image of Pillow's.
+        return "image"
+    if isinstance(given, Mapping) and "sampling_rate" in given:
+        return "audio"
+    if isinstance(given, Tensor | numpy.ndarray) and given.ndim == 1:  # A waveform, or tokens.
+        return "audio" if torch.as_tensor(given).is_floating_point() else "input_ids"
+    return None
+
+
 def record_of(given: Any, folder: Path) -> DataRecord:
     """Returns what one item of the data holds. Its relative paths start at `folder`."""
     if given is None:
         return DataRecord()
-    # A bare value is first made a dict with the one field that would hold it.
-    if isinstance(given, str):
-        given = {"file_name" if _names_a_media_file(given) else "text": given}
-    elif is_chat(given):
-        given = {"messages": given}
-    elif hasattr(given, "getexif"):  # An image of Pillow's.
-        given = {"image": given}
-    elif isinstance(given, Mapping) and "sampling_rate" in given:
-        given = {"audio": given}
-    elif isinstance(given, Tensor | numpy.ndarray) and given.ndim == 1:  # A waveform, or tokens.
-        given = {"audio" if torch.as_tensor(given).is_floating_point() else "input_ids": given}
-    if not isinstance(given, Mapping):  # What is left has to be tokens, or else this raises.
-        return DataRecord(token_rows=_token_rows(given))
-    return _FieldReader(given, folder).record()
+    key = _field_for(given)
+    if key is not None:
+        return _FieldReader({key: given}, folder).record()
+    if isinstance(given, Mapping):
+        return _FieldReader(given, folder).record()
+    return DataRecord(token_rows=_token_rows(given))  # This raises unless it is tokens.

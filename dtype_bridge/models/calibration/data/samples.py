@@ -20,7 +20,7 @@ from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import tree_map_only
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import evaluating
-from dtype_bridge.models.calibration.data.chats import RenderedChat, Template, texts_of
+from dtype_bridge.models.calibration.data.chats import Message, RenderedChat, Template, texts_of
 from dtype_bridge.models.calibration.data.files import records_of
 from dtype_bridge.models.calibration.data.media import Media, read_audio, read_image
 from dtype_bridge.models.calibration.data.processors import Processors
@@ -53,23 +53,33 @@ def refuse_without_data(**options: object) -> None:
             raise ArgumentError(f"{name} needs data to calibrate on: calibration= (--calibrate).")
 
 
+def _check_counts(data: CalibrationData) -> None:
+    """Raises if `samples` or `length` is set, and is no positive integer."""
+    for name, value in ("samples", data.samples), ("length", data.length):
+        is_positive_integer = type(value) is int and value >= 1
+        if value is not None and not is_positive_integer:
+            raise ArgumentError(f"{name} is a whole number from 1 up, not {value!r}.")
+
+
+def _reading_order(total: int, count: int) -> list[int]:
+    """Returns each index below `total` once: `count` evenly spaced ones, then the rest shuffled."""
+    indices = range(total)
+    shuffled = random.Random(0).sample(indices, total)
+    return list(dict.fromkeys([*spread(indices, count), *shuffled]))
+
+
 def _chosen_records(data: CalibrationData) -> list[DataRecord]:
     """Returns records from all over the data. A blank one is replaced by another.
 
     They keep the data's order. Warns of the fields that are not used. Raises if all records are
     blank, or if `samples` or `length` is no positive integer.
     """
-    for name, value in ("samples", data.samples), ("length", data.length):
-        if value is not None and (type(value) is not int or value < 1):
-            raise ArgumentError(f"{name} is a whole number from 1 up, not {value!r}.")
+    _check_counts(data)
     count = data.samples or _SAMPLES
     located = records_of(data.given, most_from_a_stream=_FROM_A_STREAM * count)
-    indices = range(len(located))
-    shuffled = random.Random(0).sample(indices, len(indices))
     records = {}
     unused: dict[str, None] = {}
-    # Evenly spaced records are tried first, and then the others in random order, each once.
-    for index in dict.fromkeys([*spread(indices, count), *shuffled]):
+    for index in _reading_order(len(located), count):
         raw_record, folder = located[index]
         record = record_of(raw_record, folder)
         unused |= dict.fromkeys(record.unused)
@@ -193,6 +203,14 @@ class _SampleMaker:
         inputs = {argument: [self._decoded(media) for media in record.all_media]}
         return dict(processor(text=[placeholders + text], return_tensors="pt", **inputs))
 
+    def _decode_media_in(self, messages: list[Message]) -> None:
+        """Replaces each unread Media in the messages with its image or waveform."""
+        for message in messages:
+            for part in message["content"]:
+                part_type = part["type"]
+                if part_type != "text":  # The part holds its Media under its type's name.
+                    part[part_type] = self._decoded(part[part_type])
+
     def _with_text(self, record: DataRecord) -> Sample:
         """Returns the inputs of a model that takes text with its images or audio.
 
@@ -207,11 +225,7 @@ class _SampleMaker:
         if not record.turns:
             record = _as_chat(record, kind)
         messages = self._rendered(Template(processor), record).messages
-        for message in messages:
-            for part in message["content"]:
-                part_type = part["type"]
-                if part_type != "text":  # The part holds an unread Media under its type's name.
-                    part[part_type] = self._decoded(part[part_type])
+        self._decode_media_in(messages)
         options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
         return dict(processor.apply_chat_template(messages, **options, **record.template_options))
 
@@ -306,6 +320,24 @@ def _drawn(candidates: list[Window | Sample], count: int) -> list[Window | Sampl
     return [candidates[index] for index in sorted(drawn_indices)]
 
 
+def _candidates(maker: _SampleMaker, records: list[DataRecord]) -> list[Window | Sample]:
+    """Returns each distinct window of the texts, and the samples of the records with media.
+
+    A window is a tuple of tokens. A sample of media is a dict, and is ready for the model.
+    """
+    seen: set[Window] = set()  # What all chats begin with, such as a system prompt, counts once.
+    candidates: list[Window | Sample] = []
+    for record in records:
+        if record.all_media:
+            candidates += maker.of_media(record)
+            continue
+        for window in maker.windows(record):
+            if window not in seen:
+                seen.add(window)
+                candidates.append(window)
+    return candidates
+
+
 def samples_for(
     model: nn.Module, data: CalibrationData, with_weights: Callable[[], Any] | None = None
 ) -> list[Sample]:
@@ -316,17 +348,7 @@ def samples_for(
     """
     records = _chosen_records(data)
     maker = _SampleMaker(model, data, with_weights or (lambda: model))
-    seen: set[Window] = set()  # What all chats begin with, such as a system prompt, counts once.
-    # A window is a tuple of tokens. A sample of media is a dict, and is ready for the model.
-    candidates: list[Window | Sample] = []
-    for record in records:
-        if record.all_media:
-            candidates += maker.of_media(record)
-            continue
-        for window in maker.windows(record):
-            if window not in seen:
-                seen.add(window)
-                candidates.append(window)
+    candidates = _candidates(maker, records)
     if maker.left_out:
         message = f"In calibration, the chat template leaves out: {', '.join(maker.left_out)}."
         warnings.warn(message, stacklevel=2)
@@ -338,7 +360,8 @@ def samples_for(
     if not samples:
         raise ArgumentError("The calibration data holds no text, images or audio.")
     tokens = sum(len(each) for each in chosen if isinstance(each, tuple))
-    if tokens < _FEW_TOKENS and not any(record.all_media for record in records):
+    has_media = any(record.all_media for record in records)
+    if tokens < _FEW_TOKENS and not has_media:
         warnings.warn(
             f"Calibration has only {tokens} tokens, so static scales may clip and GPTQ gains "
             f"little. Give it {_FEW_TOKENS} at the least, and better ten times as many.",
