@@ -108,6 +108,14 @@ def _cuts_tiles(q: QuantizedBase, old_shape: Sequence[int]) -> bool:
     return tiled_sizes != list(old_shape[len(old_shape) - len(tiled_sizes) :])
 
 
+def _misfit_error(q: QuantizedBase) -> ArgumentError:
+    """Returns the error for leaves that make no tensor of the scheme."""
+    return ArgumentError(
+        f"Codes of shape {tuple(q.data.shape)} and scales of shape {tuple(q.scale.shape)} make no "
+        f"{q.scheme} tensor. Index, split or reshape the QuantizedTensor itself."
+    )
+
+
 def _fitted_to_leaves(q: Quantized, may_be_cut: bool) -> Quantized:
     """Returns `q` with its `shape` and `axis` updated to match its codes and scales.
 
@@ -127,15 +135,13 @@ def _fitted_to_leaves(q: Quantized, may_be_cut: bool) -> Quantized:
 
     # The codes give the new shape, and the scales have to have the shapes that go with it.
     fitted = _with_shape_of_codes(q)
-    if fitted is not None and _parts_agree(fitted):
-        if not may_be_cut:
-            return fitted
-        if not _cuts_tiles(fitted, old_shape):
-            return noting_shared_scales(fitted)
-    raise ArgumentError(
-        f"Codes of shape {tuple(data.shape)} and scales of shape {tuple(q.scale.shape)} make no "
-        f"{q.scheme} tensor. Index, split or reshape the QuantizedTensor itself."
-    )
+    if fitted is None or not _parts_agree(fitted):
+        raise _misfit_error(q)
+    if not may_be_cut:
+        return fitted
+    if _cuts_tiles(fitted, old_shape):
+        raise _misfit_error(q)
+    return noting_shared_scales(fitted)
 
 
 def _in_own_dtypes(q: Quantized) -> Quantized:

@@ -7,7 +7,7 @@ the 128 x 4 tiles that tensor cores read.
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ from dtype_bridge.tensors.constructor_checks import (
 )
 from dtype_bridge.tensors.interop import scale_layouts
 from dtype_bridge.tensors.layout import (
+    Layout,
     axes_of,
     check_batch_dims,
     check_swizzle,
@@ -68,6 +69,64 @@ def _read_scale_layout(
     return converted, is_swizzled
 
 
+class _OrderedScales(NamedTuple):
+    """A user's scales in the order that a QuantizedTensor holds, but not yet checked."""
+
+    scale: Tensor | float
+    swizzled: bool
+    layout: Layout  # It gives the shapes that the codes and the scales have to have.
+
+
+def _ordered_scales(
+    scale: Tensor | float,
+    values: scale_layouts.ScaledValues,
+    batch_dims: int,
+    swizzled: bool,
+    scale_layout: str | None,
+) -> _OrderedScales:
+    """Brings a user's scales into the order of a plain grid, or of the bytes of tiles."""
+    shape, scheme, axis = values
+    if scale_layout is not None:
+        scale, swizzled = _read_scale_layout(scale, scale_layout, values, swizzled)
+    if swizzled:
+        check_swizzle(scheme)
+    if not swizzled or not isinstance(scale, Tensor):
+        return _OrderedScales(scale, swizzled, layout_of(shape, scheme, axis, batch_dims))
+    # The shape of the scales tells which leading axes have their own sets of tiles.
+    layout = layout_of_tiles(scale, shape, scheme, axis, batch_dims)
+    # Without `scale_layout`, another shape may be CUTLASS's permuted view of the tiles.
+    if scale_layout is None and scale.shape != layout.scale_shape(swizzled=True):
+        scale = in_tile_order(scale)
+    return _OrderedScales(scale, swizzled, layout)
+
+
+def _fitted_scales(
+    scales: _OrderedScales,
+    values: scale_layouts.ScaledValues,
+    device: torch.device,
+    owner: str,
+    suggest_layout: bool,
+) -> Tensor:
+    """Returns the scales in the dtype and the shape that a QuantizedTensor holds, or raises.
+
+    The error calls the values `owner`. With `suggest_layout`, it also names a `scale_layout` that
+    scales of this shape may be in.
+    """
+    try:
+        return fitted_part(
+            scales.scale,
+            role="scale",
+            record=format_of(values.scheme.scale),
+            wanted=scales.layout.scale_shape(scales.swizzled),
+            device=device,
+            owner=owner,
+            any_shape=scales.swizzled,
+        )
+    except ArgumentError as error:
+        hint = scale_layouts.layout_hint(scales.scale, values) if suggest_layout else ""
+        raise ArgumentError(f"{error}{hint}") from None
+
+
 def _as_fnuz_codes(data: Tensor) -> Tensor:
     """Returns e4m3fn codes as e4m3fnuz, which has no -0, and uses that code for its only NaN."""
     negative_zero = 0x80
@@ -82,6 +141,25 @@ def _doubled_e8m0(codes: Tensor) -> Tensor:
     """Returns the E8M0 codes of twice these scales. A code is an exponent, and NaN stays NaN."""
     nan_code = 255
     return torch.where(codes == nan_code, codes, codes + 1)
+
+
+def _with_doubled_scales(q: "QuantizedTensor") -> "QuantizedTensor":
+    """Returns `q` with one level of its scales doubled.
+
+    The result may be unswizzled, or have a global scale that the caller has to add to its scheme.
+    """
+    if q.scheme.scale == DataType.FLOAT32:
+        return q._with(scale=q.scale * 2)
+    if q.scheme.scale == DataType.FLOAT8_E8M0FNU:
+        # They are unswizzled first, so that the padding of tiles is not doubled but stays 0.
+        doubled_grid = shapes.map_as_bytes(q.unswizzle().scale, _doubled_e8m0)
+        return q._with(scale=doubled_grid, swizzled=False)
+    # Another 8-bit scale could overflow, so a global scale takes the factor.
+    scale = q.scale.clone()
+    global_scale = q.global_scale
+    if global_scale is None:
+        global_scale = torch.ones((), dtype=torch.float32, device=q.device)
+    return q._with(scale=scale, global_scale=global_scale * 2)
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -120,44 +198,26 @@ class QuantizedTensor(QuantizedBase):
         batch_dims = batch_dims_of(tensor_level_scale, shape)
         check_batch_dims(batch_dims, axis)
 
-        # Bring the scales into the order that we hold: a plain grid, or the bytes of tiles.
-        scaled_values = scale_layouts.ScaledValues(shape, scheme, axis)
-        if scale_layout is not None:
-            scale, swizzled = _read_scale_layout(scale, scale_layout, scaled_values, swizzled)
-        if swizzled:
-            check_swizzle(scheme)
-        layout = layout_of(shape, scheme, axis, batch_dims)
-        if swizzled and isinstance(scale, Tensor):
-            # The shape of the scales tells which leading axes have their own sets of tiles.
-            layout = layout_of_tiles(scale, shape, scheme, axis, batch_dims)
-            # Without `scale_layout`, another shape may be CUTLASS's permuted view of the tiles.
-            if scale_layout is None and scale.shape != layout.scale_shape(swizzled=True):
-                scale = in_tile_order(scale)
+        values = scale_layouts.ScaledValues(shape, scheme, axis)
+        scales = _ordered_scales(scale, values, batch_dims, swizzled, scale_layout)
 
-        # Check each part against the layout, and that the scheme has just the parts given.
+        # Check the codes against the layout, and that the scheme has just the parts given.
         owner = f"{scheme} values of shape {tuple(shape)}"  # For error messages.
-        packed_data_shape = layout.data
-        check_shape(data, packed_data_shape, "data", owner)
+        check_shape(data, wanted=scales.layout.data, role="data", owner=owner)
         check_pairs_are_adjacent(data, packed_axis)
         check_optional(scheme, "global_scale", global_scale, required=True)
         check_optional(scheme, "zero_point", zero_point, required=True)
 
-        # `fit` gives scales or zero points the dtype and the shape that we hold, or raises.
-        fit = functools.partial(fitted_part, device=data.device, owner=owner)
-        try:
-            scale_shape = layout.scale_shape(swizzled)
-            scale = fit(scale, "scale", format_of(scheme.scale), scale_shape, any_shape=swizzled)
-        except ArgumentError as error:
-            # The hint suggests a `scale_layout` that scales of this shape may be in.
-            hint = "" if scale_layout else scale_layouts.layout_hint(scale, scaled_values)
-            raise ArgumentError(f"{error}{hint}") from None
+        # Give each other part the dtype and the shape that we hold, or raise.
+        scale = _fitted_scales(scales, values, data.device, owner, suggest_layout=not scale_layout)
+        fitted = functools.partial(fitted_part, device=data.device, owner=owner)
         if global_scale is not None:
             batch_shape = tuple(shape[:batch_dims])
-            global_scale = fit(global_scale, "global_scale", format_of("float32"), batch_shape)
+            global_scale = fitted(global_scale, "global_scale", format_of("float32"), batch_shape)
         if zero_point is not None:
-            zero_point = fit(zero_point, "zero_point", element, layout.grid)
+            zero_point = fitted(zero_point, "zero_point", element, scales.layout.grid)
         dtype = high_precision_dtype(dtype, "dtype")
-        spec = QuantizedSpec(scheme, torch.Size(shape), axis, dtype, bool(swizzled))
+        spec = QuantizedSpec(scheme, torch.Size(shape), axis, dtype, bool(scales.swizzled))
         self._fill(spec, (data, scale, global_scale, zero_point), links=None)
 
     @property
@@ -234,33 +294,11 @@ class QuantizedTensor(QuantizedBase):
         old_scheme = self.scheme
         if old_scheme.element != DataType.FLOAT8_E4M3FN:
             raise ArgumentError(f"to_fnuz() converts e4m3fn elements, and {old_scheme} has others.")
-        # The same code is worth half as much in e4m3fnuz, so one level of scales is doubled.
-        scale = self.scale
-        global_scale = self.global_scale
-        swizzled = self.swizzled
-        if old_scheme.scale == DataType.FLOAT32:
-            scale = scale * 2
-        elif old_scheme.scale == DataType.FLOAT8_E8M0FNU:
-            # They are unswizzled so that the tiles' padding stays 0, and are tiled again below.
-            scale = shapes.map_as_bytes(self.unswizzle().scale, _doubled_e8m0)
-            swizzled = False
-        else:  # Another 8-bit scale could overflow, so a global scale takes the factor.
-            scale = scale.clone()
-            if global_scale is None:
-                global_scale = torch.ones((), dtype=torch.float32, device=self.device)
-            global_scale = global_scale * 2
-        converted = self._with(
-            data=_as_fnuz_codes(self.data),
-            scale=scale,
-            global_scale=global_scale,
-            scheme=Scheme(
-                "e4m3fnuz",
-                old_scheme.block,
-                old_scheme.scale,
-                global_scale=global_scale is not None,
-            ),
-            swizzled=swizzled,
-        )
+        # The same code is worth half as much in e4m3fnuz.
+        doubled = _with_doubled_scales(self)
+        has_global_scale = doubled.global_scale is not None
+        new_scheme = Scheme("e4m3fnuz", old_scheme.block, old_scheme.scale, has_global_scale)
+        converted = doubled._with(data=_as_fnuz_codes(self.data), scheme=new_scheme)
         # The result is swizzled as `self` is.
         return shapes.with_scale_tiles(converted, shapes.tile_batch_dims_of(self))
 

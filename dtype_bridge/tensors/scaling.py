@@ -23,6 +23,7 @@ from dtype_bridge.tensors.gradients import proxy_for
 from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.layout import (
+    Axis,
     Layout,
     check_batch_dims,
     layout_of,
@@ -80,6 +81,15 @@ class Request(NamedTuple):
     scale_dtype: torch.dtype
 
 
+def _tile_batch_dims(
+    swizzle: object, shape: torch.Size, scheme: Scheme, axis: Axis, batch_dims: int
+) -> int:
+    """Returns how many leading axes hold matrices whose scales are swizzled one by one."""
+    # Each tensor of a batch gets its own tiles, but the last two axes always form a matrix.
+    least_rank = min(batch_dims, len(shape) - 2)
+    return max(tile_batch_dims_for(swizzle, shape, scheme, axis), least_rank)
+
+
 def request_for(
     shape: torch.Size,
     dtype: torch.dtype,
@@ -101,11 +111,9 @@ def request_for(
     axis = normalize_axis(axis, len(shape), scheme)
     check_batch_dims(batch_dims, axis)
     rule = scale_rule_for(scheme, scale_rule, stochastic)
-    tile_batch_dims = None  # How many leading axes hold matrices that are swizzled one by one.
+    tile_batch_dims = None
     if swizzle:
-        # Each tensor of a batch gets its own tiles, but the last two axes always form a matrix.
-        least_rank = min(batch_dims, len(shape) - 2)
-        tile_batch_dims = max(tile_batch_dims_for(swizzle, shape, scheme, axis), least_rank)
+        tile_batch_dims = _tile_batch_dims(swizzle, shape, scheme, axis, batch_dims)
     # `batch_dims` gives each tensor of a batch its own scale, so block scales alone ignore it.
     has_tensor_level_scale = scheme.global_scale or not scheme.block
     layout = layout_of(
@@ -161,21 +169,25 @@ def _as_stored(given: Tensor, record: Format, role: str) -> Tensor:
     CPU, a scale that is not positive, or is infinite, is refused.
     """
     is_stored_as_codes = record.bits <= 8
-    unrounded = None  # Unless the caller gave codes.
-    if is_stored_as_codes and given.dtype in (torch.uint8, holder(record)):
+    is_given_as_codes = is_stored_as_codes and given.dtype in (torch.uint8, holder(record))
+    if is_given_as_codes:
+        unrounded = None
         stored = as_bytes(given)
     else:
         unrounded = cast(given, torch.float32)
         stored = encode(given, record.name) if is_stored_as_codes else unrounded
-    is_scale = record.kind == "float"  # Zero points are integers.
-    # On other devices, reading the values would force a sync.
-    if is_scale and stored.is_cpu and backends.is_eager(stored):
-        rounded = decode(stored, record.name) if is_stored_as_codes else stored
-        is_invalid = (rounded <= 0) | rounded.isinf()
-        if unrounded is not None:  # E8M0 has no sign and no zero, so rounding hides these.
-            is_invalid |= unrounded <= 0
-        if is_invalid.any():
-            raise ArgumentError(f"{role} must be positive and finite as {record.name}.")
+    if record.kind != "float":  # Zero points are integers, and need not be positive.
+        return stored
+    can_read_without_sync = stored.is_cpu and backends.is_eager(stored)
+    if not can_read_without_sync:
+        return stored
+
+    rounded = decode(stored, record.name) if is_stored_as_codes else stored
+    is_invalid = (rounded <= 0) | rounded.isinf()
+    if unrounded is not None:  # E8M0 has no sign and no zero, so rounding hides these.
+        is_invalid |= unrounded <= 0
+    if is_invalid.any():
+        raise ArgumentError(f"{role} must be positive and finite as {record.name}.")
     return stored
 
 
@@ -264,26 +276,31 @@ def _buffers_with_given_scales(
     layout = request.layout
     job = request.job
     given = _checked_given_scales(scheme, options)
-    # `_scale_buffer` gives a copy of what was given, or else room for the kernel to fill.
-    if job.swizzled and given.scale is None:  # The kernel writes the tiles itself.
+    kernel_finds_scales = given.scale is None
+
+    if job.swizzled and kernel_finds_scales:  # It writes the tiles itself.
         scales = x.new_empty(request.scale_shape, dtype=torch.uint8)
-    else:  # `layout.grid` is the shape of the unswizzled scales.
+    else:
         scales = _scale_buffer(given.scale, FORMATS[job.scale], layout.grid, x, layout, "scale")
-        if job.swizzled:  # `tiled_grid` is the same grid, as [*matrices, rows, blocks].
-            scales = swizzle_scales(scales.view(layout.tiled_grid))
-    zero_points = global_scales = None
+        if job.swizzled:
+            scale_matrices = scales.view(layout.tiled_grid)  # [*matrices, rows, blocks]
+            scales = swizzle_scales(scale_matrices)
+    zero_points = None
     if scheme.zero_point:
         element = FORMATS[job.element]
         zero_points = _scale_buffer(given.zero_point, element, layout.grid, x, layout, "zero_point")
+    global_scales = None
     if scheme.global_scale:
         batch_shape = x.shape[:batch_dims]
         global_scales = _scale_buffer(
             given.global_scale, _FLOAT32, batch_shape, x, layout, "global_scale"
         )
     data = x.new_empty(request.data_shape, dtype=torch.uint8)
+
     # Under the rule "given", the kernel reads the scales instead of computing them.
-    rule = job.rule if given.scale is None else "given"
-    job = job._replace(rule=rule, find_global=job.find_global and given.global_scale is None)
+    rule = job.rule if kernel_finds_scales else "given"
+    kernel_finds_global_scale = job.find_global and given.global_scale is None
+    job = job._replace(rule=rule, find_global=kernel_finds_global_scale)
     return Buffers(x, data, scales, zero_points, global_scales), job
 
 
@@ -339,12 +356,13 @@ def scaled_and_rounded(
     # torch negates some views lazily, by a flag that the kernels would not see.
     if not is_eager or x.is_neg():
         x = x.resolve_neg()
-    # A plain layout keeps the axes of x in their order.
-    kernel_input = x if is_contiguous and layout.is_plain else layout.to_kernel(x)
+    is_in_kernel_order = is_contiguous and layout.is_plain
+    kernel_input = x if is_in_kernel_order else layout.to_kernel(x)
 
-    # The general path serves tracing, swizzling, batches, given scales and empty tensors.
-    is_usual_call = is_eager and not (swizzle or batch_dims or options.fixes_scales)
-    if not is_usual_call or x.numel() == 0:
+    needs_general_path = (
+        not is_eager or swizzle or batch_dims or options.fixes_scales or x.numel() == 0
+    )
+    if needs_general_path:
         # The general path's buffers hold bytes, which are then viewed in their own dtypes.
         buffers, job = _buffers_with_given_scales(x, request, batch_dims, options)
         backends.quantize(buffers._replace(values=kernel_input, seed=seed), job)
@@ -365,11 +383,13 @@ def scaled_and_rounded(
 
     if not layout.is_plain:  # The kernels reordered the axes, so they are put back.
         data = layout.from_kernel(data)
-        scales = scales if swizzle else layout.from_kernel(scales)
-        zero_points = None if zero_points is None else layout.from_kernel(zero_points)
+        if not swizzle:
+            scales = layout.from_kernel(scales)
+        if zero_points is not None:
+            zero_points = layout.from_kernel(zero_points)
     # Links tie the result to x: by the gradient, and by the memory format.
     links = None if proxy is None else Links(proxy)
-    if x.dim() > 2 and not (is_contiguous and layout.is_plain):
+    if x.dim() > 2 and not is_in_kernel_order:
         # The codes may lie in another order than x did, so its memory format is noted.
         links = Links(proxy, source_formats=image_formats(x))
     return cls._assemble(request.spec, data, scales, buffers.global_scale, zero_points, links)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dtype_bridge.dtypes.errors import ArgumentError, UnknownTypeError, suggest
-from dtype_bridge.dtypes.formats import FORMATS, DataType
+from dtype_bridge.dtypes.formats import FORMATS, DataType, Format
 from dtype_bridge.dtypes.registry import is_text, named
 from dtype_bridge.tensors.storage import format_of, is_low_precision
 
@@ -26,6 +26,36 @@ def _block_sizes(block: int | Sequence[int] | None) -> tuple[int, ...]:
     if len(sizes) == 2 and sizes[0] == 1:
         return sizes[1:]
     return sizes
+
+
+def _check_element(element: Format) -> None:
+    """Refuses a format that cannot hold a scheme's codes."""
+    is_unsigned_float = element.is_scale  # Such as E8M0.
+    if not is_low_precision(element) or is_unsigned_float or element.max < 1:
+        raise ArgumentError(
+            f"Elements are signed floats or integers of 8 bits or fewer that can hold 1, and "
+            f"{element.name} is not. To change a dtype with no scale, use cast()."
+        )
+
+
+def _check_scale(scale: Format, global_scale: bool) -> None:
+    """Refuses a format that cannot hold scales, and a global scale above one that needs none."""
+    is_float32 = scale.name == "float32"
+    is_8_bit_float = scale.kind == "float" and scale.bits == 8
+    if not (is_float32 or is_8_bit_float):
+        raise ArgumentError(f"Scales are float32 or 8-bit floats, not {scale.name}.")
+    spans_float32 = is_float32 or not scale.has_zero  # The format with no zero is E8M0.
+    if global_scale and spans_float32:
+        raise ArgumentError(f"{scale.name} scales span float32 and take no global scale.")
+
+
+def _check_zero_point(element: Format, scale: Format, zero_point: bool) -> None:
+    """Refuses a zero point that these formats cannot have, and the lack of one that they need."""
+    if zero_point:
+        if element.kind != "int" or scale.name != "float32":
+            raise ArgumentError("A zero point goes with integer elements and float32 scales.")
+    elif not element.is_signed:
+        raise ArgumentError(f"{element.name} holds no negative value. Pass zero_point=True.")
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -54,31 +84,9 @@ class Scheme:
         element_format = format_of(element)
         scale_format = format_of(scale)
         block_sizes = _block_sizes(block)
-        # `is_scale` marks an unsigned float, such as E8M0.
-        if (
-            not is_low_precision(element_format)
-            or element_format.is_scale
-            or element_format.max < 1
-        ):
-            raise ArgumentError(
-                f"Elements are signed floats or integers of 8 bits or fewer that can hold 1, and "
-                f"{element_format.name} is not. To change a dtype with no scale, use cast()."
-            )
-        has_float32_scales = scale_format.name == "float32"
-        has_8_bit_scales = scale_format.kind == "float" and scale_format.bits == 8
-        if not has_float32_scales and not has_8_bit_scales:
-            raise ArgumentError(f"Scales are float32 or 8-bit floats, not {scale_format.name}.")
-        # The scale format with no zero is E8M0, which has the range of float32.
-        if global_scale and (has_float32_scales or not scale_format.has_zero):
-            raise ArgumentError(
-                f"{scale_format.name} scales span float32 and take no global scale."
-            )
-        if zero_point and not (element_format.kind == "int" and has_float32_scales):
-            raise ArgumentError("A zero point goes with integer elements and float32 scales.")
-        if not (element_format.is_signed or zero_point):
-            raise ArgumentError(
-                f"{element_format.name} holds no negative value. Pass zero_point=True."
-            )
+        _check_element(element_format)
+        _check_scale(scale_format, global_scale)
+        _check_zero_point(element_format, scale_format, zero_point)
         # The dataclass is frozen, so plain assignment would raise.
         object.__setattr__(self, "element", element_format.data_type)
         object.__setattr__(self, "block", block_sizes)

@@ -75,6 +75,14 @@ def as_atoms(tiles: Tensor, grid_shape: Sequence[int]) -> Tensor:
     return in_memory.permute(3, 4, 1, 5, 2, 0).view(tiles.dtype)
 
 
+def _is_permuted(tensor: Tensor) -> bool:
+    """Returns whether the strides of a view ever grow from one axis to the next."""
+    # Axes of size 1 and expanded axes say nothing about the order.
+    sizes_and_strides = zip(tensor.shape, tensor.stride(), strict=True)
+    strides = [stride for size, stride in sizes_and_strides if size > 1 and stride != 0]
+    return any([outer < inner for outer, inner in itertools.pairwise(strides)])
+
+
 def in_tile_order(tiles: Tensor) -> Tensor:
     """Returns a view of swizzled scales that flattens to the bytes of the tiles in their order.
 
@@ -91,11 +99,7 @@ def in_tile_order(tiles: Tensor) -> Tensor:
         is_in_order_already = shape[2:] == _TILE_SHAPE and tiles.is_contiguous()
         if not is_in_order_already:
             return tiles.permute(2, 4, 0, 1, 3)  # The same order, with no batch axis.
-    # Axes of size 1 and expanded axes say nothing about the order.
-    sizes_and_strides = zip(shape, tiles.stride(), strict=True)
-    strides = [stride for size, stride in sizes_and_strides if size > 1 and stride != 0]
-    # In a view that is not permuted, the strides never grow from one axis to the next.
-    if tiles.numel() and any([outer < inner for outer, inner in itertools.pairwise(strides)]):
+    if tiles.numel() and _is_permuted(tiles):
         raise ArgumentError(
             f"These swizzled scales are a permuted view, with shape {shape} and strides "
             f"{tiles.stride()}, so the order of their tiles is unclear. Pass them in the order of "

@@ -86,13 +86,12 @@ def in_two_passes(
     has_same_codes = job.stored == job.scheme and not has_transform and seeds is None
     if is_symmetric and has_same_codes:
         return BothWays(by_rows, by_rows.mT)
+
     transpose = _hadamard_along_columns(x, job.hadamard).mT
-    swapped_axes = {0: 1, 1: 0}
     # The ranks that divide the rows of x divide the columns of its transpose.
-    transposed_cuts = None if cuts is None else cuts.moved(swapped_axes)
-    return BothWays(
-        by_rows, _one_way(transpose, job, _seed_of(seeds, direction=1), transposed_cuts)
-    )
+    transposed_cuts = None if cuts is None else cuts.moved(new_axes={0: 1, 1: 0})
+    by_columns = _one_way(transpose, job, _seed_of(seeds, direction=1), transposed_cuts)
+    return BothWays(by_rows, by_columns)
 
 
 def _specs(x: Tensor, job: TwoWayJob, wants_columns: bool) -> list[QuantizedSpec]:

@@ -41,38 +41,58 @@ _SWEEPS = 2  # Of coordinate descent. The first gains the most, and a third next
 HEADROOM = 1.5  # The global scale is this much larger, so that the largest block's scale can grow.
 
 
+class _Block(NamedTuple):
+    """Columns that share their scales: those from `start` to `end` in the order of rounding."""
+
+    start: int
+    end: int
+    scale_offset: int
+
+
 class _ColumnOrder(NamedTuple):
     columns: Tensor  # Their indexes, in the order of rounding.
-    block_offsets: list[int]  # Of each block's scale, in that order.
-    block_sizes: list[int]
+    blocks: list[_Block]
+
+
+def _input_axis(q: QuantizedTensor) -> int:
+    """Returns the axis of the weight `q` that counts its input features or channels."""
+    quantized_axes = axes_of(q.axis)
+    # A transposed convolution's weight [inputs, outputs, taps...] is quantized along (0, 2, ...).
+    is_transposed_convolution = quantized_axes[:2] == (0, 2)
+    return 0 if is_transposed_convolution else quantized_axes[-1]
+
+
+def _axes_holding(q: QuantizedTensor, column_count: int) -> list[int]:
+    """Returns the axes of the weight `q` that hold this many columns, or [] if none do.
+
+    That is the input axis alone, as K in [N, K], or else all axes after the output axis, as C, H
+    and W in [N, C, H, W].
+    """
+    input_axis = _input_axis(q)
+    if q.shape[input_axis] == column_count:
+        return [input_axis]
+    output_axis = q.batch_dims  # It follows the batch axes, such as that of experts.
+    if math.prod(q.shape[output_axis + 1 :]) == column_count:
+        return list(range(output_axis + 1, q.ndim))
+    return []
 
 
 def _column_axes(q: QuantizedTensor, hessian: Tensor) -> list[int]:
     """Returns the axes of the weight `q` that the Hessian's columns stand for.
 
-    That is the input axis alone, as K in [N, K], or else all axes after the output axis, as C, H
-    and W in [N, C, H, W]. `hessian` is [columns, columns], or has a leading axis of experts or
-    groups. It raises if its shape fits neither choice.
+    `hessian` is [columns, columns], or has a leading axis of experts or groups. It raises if that
+    shape does not fit the weight.
     """
-    quantized_axes = axes_of(q.axis)
-    # A transposed convolution's weight [inputs, outputs, taps...] is quantized along (0, 2, ...).
-    is_transposed_convolution = quantized_axes[:2] == (0, 2)
-    input_axis = 0 if is_transposed_convolution else quantized_axes[-1]
-    # The axes are the batch axes, such as that of experts, then the output axis, then these.
-    after_outputs = list(range(q.batch_dims + 1, q.ndim))
     is_square = hessian.dim() in (2, 3) and hessian.shape[-2] == hessian.shape[-1]
-    axis_choices = [input_axis], after_outputs
-    for axes in axis_choices:
-        column_count = math.prod(q.shape[axis] for axis in axes)
-        if not (is_square and axes and column_count == hessian.shape[-1]):
-            continue
-        if hessian.dim() == 2:
-            return axes
+    axes = _axes_holding(q, column_count=hessian.shape[-1]) if is_square else []
+    if axes and hessian.dim() == 2:
+        return axes
+    if axes and 0 not in axes:
         # Each of several Hessians serves an equal part of axis 0.
-        if 0 not in axes and len(hessian) > 0 and q.shape[0] % len(hessian) == 0:
+        hessian_count = len(hessian)
+        if hessian_count > 0 and q.shape[0] % hessian_count == 0:
             return axes
-        break  # The columns fit, but the number of Hessians does not.
-    size = q.shape[input_axis]
+    size = q.shape[_input_axis(q)]
     raise ArgumentError(
         f"For a weight of shape {tuple(q.shape)}, hessian is X^T X, of shape "
         f"{(size, size)}, or one of those for each expert, not {tuple(hessian.shape)}."
@@ -111,7 +131,19 @@ def _column_order(column_offsets: Tensor, diagonal: Tensor) -> _ColumnOrder:
     order = order[block_of_column[order].argsort(stable=True)]
     order = order[peak_of_block[order].argsort(descending=True, stable=True)]
     block_offsets, block_sizes = column_offsets[order].unique_consecutive(return_counts=True)
-    return _ColumnOrder(order, block_offsets.tolist(), block_sizes.tolist())
+    blocks = []
+    start = 0
+    for offset, size in zip(block_offsets.tolist(), block_sizes.tolist(), strict=True):
+        blocks.append(_Block(start, end=start + size, scale_offset=offset))
+        start += size
+    return _ColumnOrder(order, blocks)
+
+
+def _row_groups(row_offsets: Tensor, device: torch.device) -> Tensor | None:
+    """Numbers the rows that share their scales, as in 128 x 128 blocks. None says that none do."""
+    distinct_offsets, group_of_row = torch.unique(row_offsets, return_inverse=True)
+    rows_share_scales = len(distinct_offsets) < len(row_offsets)
+    return group_of_row.to(device) if rows_share_scales else None
 
 
 def _scales_at(q: QuantizedTensor, offsets: Tensor, global_scale: Tensor) -> BlockScales:
@@ -155,10 +187,7 @@ class _WeightRounder:
         # The blocks, and the columns in each, go in falling order of the Hessian's diagonal.
         order = _column_order(self.column_offsets, hessian.diagonal().cpu())
         columns = order.columns.to(device)
-        distinct_offsets, group_of_row = torch.unique(row_offsets, return_inverse=True)
-        rows_share_scales = len(distinct_offsets) < len(row_offsets)
-        # Rows of one group, as in a 128 x 128 block, have to choose the same scale.
-        row_groups = group_of_row.to(device) if rows_share_scales else None
+        row_groups = _row_groups(row_offsets, device)
         row_offsets = row_offsets.to(device)
 
         with torch.inference_mode():  # It makes each of the many small operations quicker.
@@ -167,28 +196,43 @@ class _WeightRounder:
             rounder = MatrixRounder(
                 matrix.mT[columns], ordered_hessian, self.start.scheme, global_scale, row_groups
             )
-            # Round block by block, and note the scales that each one took.
-            first_column = 0
-            for block_offset, block_size in zip(
-                order.block_offsets, order.block_sizes, strict=True
-            ):
-                offsets = row_offsets + block_offset
-                fixed = _scales_at(self.start, offsets, global_scale) if self.keep_scales else None
-                chosen = rounder.round_block(first_column, first_column + block_size, fixed)
-                # The fields of `chosen` are [1, rows]: one scale is left of each row's candidates.
-                self.scales.view(-1)[offsets] = chosen.stored[0]
-                self.zero_points.view(-1)[offsets] = chosen.zero_point[0]
-                first_column += block_size
+            for block in order.blocks:
+                self._round_block(rounder, block, offsets=row_offsets + block.scale_offset)
             # Coordinate descent then improves the codes under those scales.
             for _ in range(_SWEEPS):
                 rounder.refine()
         matrix[:, columns] = rounder.weight.mT
+
+    def _round_block(self, rounder: MatrixRounder, block: _Block, offsets: Tensor) -> None:
+        """Rounds a block, and notes each row's scale at its entry of `offsets` [rows]."""
+        fixed = _scales_at(self.start, offsets, rounder.global_scale) if self.keep_scales else None
+        chosen = rounder.round_block(block.start, block.end, fixed)
+        # The fields of `chosen` are [1, rows]: one scale is left of each row's candidates.
+        self.scales.view(-1)[offsets] = chosen.stored[0]
+        self.zero_points.view(-1)[offsets] = chosen.zero_point[0]
+
+    def chosen_scales(self) -> ScaleOptions:
+        """Returns the scales that the matrices took, as arguments for `quantize`."""
+        return ScaleOptions(
+            scale=self.scales,
+            global_scale=self.start.global_scale,
+            zero_point=self.zero_points if self.start.scheme.zero_point else None,
+        )
 
 
 def _matrices_share_a_scale(row_offsets: Tensor) -> bool:
     """Returns whether two matrices have an offset in common. The shape is [matrices, rows]."""
     counted_apart = sum(len(offsets.unique()) for offsets in row_offsets)
     return len(row_offsets.unique()) < counted_apart
+
+
+def _global_scale_of_rows(q: QuantizedTensor, row_axes: list[int]) -> Tensor:
+    """Returns each row's global scale, or 1 if the scheme has none, in the shape of `row_axes`."""
+    global_scale = q.global_scale
+    if global_scale is None:
+        global_scale = torch.ones((), dtype=torch.float32, device=q.device)
+    row_shape = [q.shape[axis] for axis in row_axes]
+    return with_trailing_axes(global_scale, len(row_axes)).expand(row_shape)
 
 
 def _run_gptq(
@@ -206,14 +250,9 @@ def _run_gptq(
     hessians = hessian.reshape(-1, *hessian.shape[-2:])
     rows_first = x.permute(*row_axes, *column_axes)
     matrices = rows_first.reshape(len(hessians), -1, hessians.shape[-1]).clone()
-    # What each row adds to its scale's index, as [matrices, rows].
+    # These two are [matrices, rows].
     row_offsets = _scale_offsets(start, row_axes).view(len(hessians), -1)
-
-    # Each row gets the global scale of its tensor, or 1 if the scheme has none.
-    global_scale = x.new_ones(()) if start.global_scale is None else start.global_scale
-    row_shape = rows_first.shape[: len(row_axes)]
-    global_scale_of_rows = with_trailing_axes(global_scale, len(row_axes)).expand(row_shape)
-    global_scales = global_scale_of_rows.reshape(row_offsets.shape)
+    global_scales = _global_scale_of_rows(start, row_axes).reshape(row_offsets.shape)
 
     # The groups of a convolution are rounded one by one, and cannot each choose a common scale.
     keep_scales = keep_scales or _matrices_share_a_scale(row_offsets)
@@ -221,16 +260,11 @@ def _run_gptq(
     for index, matrix in enumerate(matrices):
         rounder.round_matrix(matrix, hessians[index], row_offsets[index], global_scales[index])
 
-    # The values now lie on the grids of the chosen scales, so plain rounding finds their codes.
-    # First they go back to the shape and the order of axes of `x`.
+    # The matrices go back to the shape and the order of axes of `x`.
     values = matrices.view(rows_first.shape).permute(inverse([*row_axes, *column_axes]))
-    chosen = ScaleOptions(
-        scale=rounder.scales,
-        global_scale=start.global_scale,
-        zero_point=rounder.zero_points if start.scheme.zero_point else None,
-    )
+    # They now lie on the grids of the chosen scales, so plain rounding finds their codes.
     return scaled_and_rounded(
-        QuantizedTensor, values, start.scheme, start.axis, start.batch_dims, chosen
+        QuantizedTensor, values, start.scheme, start.axis, start.batch_dims, rounder.chosen_scales()
     )
 
 
@@ -243,6 +277,13 @@ def _check_finite(values: Tensor, hessian: Tensor) -> None:
         )
     if not values.isfinite().all():
         raise ArgumentError("x holds NaN or infinity, which hessian= would spread along its row.")
+
+
+def _keeps_given_scale(scheme: Scheme, options: ScaleOptions) -> bool:
+    """Returns whether `options` fix the scales that GPTQ would otherwise choose."""
+    # Without global_scale=, a two-level scheme takes scale= as its global scale.
+    scale_is_global = scheme.global_scale and options.global_scale is None
+    return options.scale is not None and not scale_is_global
 
 
 def quantize_with_gptq(
@@ -276,10 +317,7 @@ def quantize_with_gptq(
         # A larger global scale leaves room for GPTQ to choose larger block scales.
         with_headroom = ScaleOptions(global_scale=without_gptq.global_scale * HEADROOM)
         start = scaled_and_rounded(QuantizedTensor, values, scheme, axis, batch_dims, with_headroom)
-    # Without global_scale=, a two-level scheme takes scale= as its global scale.
-    scale_is_global = scheme.global_scale and options.global_scale is None
-    keep_scales = options.scale is not None and not scale_is_global
     with torch.autocast(x.device.type, enabled=False):
-        result = _run_gptq(values, hessian, start, keep_scales)
+        result = _run_gptq(values, hessian, start, keep_scales=_keeps_given_scale(scheme, options))
     # The result stands for `x`, so it takes its dtype and its gradient, not those of `values`.
     return result._with(dtype=without_gptq.dtype, _links=without_gptq._links)

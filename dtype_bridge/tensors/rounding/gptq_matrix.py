@@ -66,6 +66,32 @@ def round_to_nearest(x: Tensor, scales: BlockScales, element: Format) -> Tensor:
     return x.div_(spacing).round_().mul_(spacing).mul_(scales.step)
 
 
+def _float32_candidates(low: Tensor, high: Tensor, scheme: Scheme) -> BlockScales:
+    """Returns the usual float32 scale of the range `low` to `high`, once for each shrink factor."""
+    element = format_of(scheme.element)
+    factors = low.new_tensor(_SHRINK_FACTORS)[:, None]
+    step, zero_codes = wide_scale(
+        low * factors, high * factors, element, affine=scheme.zero_point, rule="nearest"
+    )
+    if scheme.zero_point:
+        return BlockScales(step, stored=step, zero_point=codec.decode(zero_codes, element))
+    return BlockScales(step, stored=step, zero_point=torch.zeros_like(step))
+
+
+def _8_bit_candidates(largest: Tensor, scheme: Scheme, global_scale: Tensor) -> BlockScales:
+    """Returns the usual 8-bit scale for each row's `largest` magnitude, and its neighbours."""
+    element = format_of(scheme.element)
+    scale_format = format_of(scheme.scale)
+    usual_codes = codec.encode(largest / element.max / global_scale, scale_format)
+    # The format with no zero is E8M0, in which the next code down is half the scale.
+    offsets = _CODE_OFFSETS if scale_format.has_zero else _EXPONENT_OFFSETS
+    codes = usual_codes + usual_codes.new_tensor(offsets, dtype=torch.int32)[:, None]
+    # Code 0 is left out, since in most formats it is a scale of 0.
+    codes = codes.clamp(1, codec.max_code(scale_format)).to(torch.uint8)
+    step = (codec.decode(codes, scale_format) * global_scale).clamp(min=_TINY)
+    return BlockScales(step, stored=codes, zero_point=torch.zeros_like(step))
+
+
 def candidate_scales(
     low: Tensor, high: Tensor, scheme: Scheme, global_scale: Tensor
 ) -> BlockScales:
@@ -74,28 +100,9 @@ def candidate_scales(
     `low` is each row's least value in the block or 0, and `high` its largest or 0. They and
     `global_scale` are [rows]. Only 8-bit scales use the global scale.
     """
-    element = format_of(scheme.element)
-    scale_format = format_of(scheme.scale)
-    if scale_format.name == "float32":
-        factors = low.new_tensor(_SHRINK_FACTORS)[:, None]
-        # Each candidate is the usual float32 scale of a range that is shrunk by one factor.
-        step, zero_codes = wide_scale(
-            low * factors, high * factors, element, affine=scheme.zero_point, rule="nearest"
-        )
-        if scheme.zero_point:
-            return BlockScales(step, stored=step, zero_point=codec.decode(zero_codes, element))
-        return BlockScales(step, stored=step, zero_point=torch.zeros_like(step))
-
-    largest = torch.maximum(-low, high)
-    usual_codes = codec.encode(largest / element.max / global_scale, scale_format)
-    # The candidates are the neighbouring codes. The format with no zero is E8M0, in which the next
-    # code down is half the scale.
-    offsets = _CODE_OFFSETS if scale_format.has_zero else _EXPONENT_OFFSETS
-    codes = usual_codes + usual_codes.new_tensor(offsets, dtype=torch.int32)[:, None]
-    # Code 0 is left out, since in most formats it is a scale of 0.
-    codes = codes.clamp(1, codec.max_code(scale_format)).to(torch.uint8)
-    step = (codec.decode(codes, scale_format) * global_scale).clamp(min=_TINY)
-    return BlockScales(step, stored=codes, zero_point=torch.zeros_like(step))
+    if format_of(scheme.scale).name == "float32":
+        return _float32_candidates(low, high, scheme)
+    return _8_bit_candidates(torch.maximum(-low, high), scheme, global_scale)
 
 
 def normalized(hessian: Tensor, device: torch.device) -> Tensor:
@@ -262,25 +269,28 @@ class MatrixRounder:
         Column by column, each value becomes its optimum, rounded under the scale that it already
         has.
         """
-        weight = self.weight
         # An error in column j shifts the optimum of column i by -coupling[i, j] times as much.
         coupling = self.hessian / self.hessian.diagonal()[:, None]
-        errors = torch.sub(weight, self.original, out=self.errors)
-        for chunk_start in range(0, len(weight), _LAZY_COLUMNS):
+        errors = torch.sub(self.weight, self.original, out=self.errors)
+        for chunk_start in range(0, len(self.weight), _LAZY_COLUMNS):
             chunk = slice(chunk_start, chunk_start + _LAZY_COLUMNS)
-            # Each column's optimum if no other moved. The loop corrects it for those that do.
-            optima = torch.addmm(weight[chunk], coupling[chunk], errors, alpha=-1)
-            moves = torch.empty_like(optima)  # Each value's change in this sweep.
-            moves_by_row = moves.mT
-            views = zip(optima, weight[chunk], moves, coupling[chunk, chunk], strict=True)
-            for done_count, (optimum, column, move, column_coupling) in enumerate(views):
-                if done_count:  # optimum -= moves of the chunk's earlier columns @ coupling
-                    optimum.addmv_(
-                        moves_by_row[:, :done_count], column_coupling[:done_count], alpha=-1
-                    )
-                rounded = round_to_nearest(
-                    optimum, self.column_scales[chunk_start + done_count], self.element
-                )
-                torch.sub(rounded, column, out=move)
-                column.copy_(rounded)
-            errors[chunk] += moves
+            optima = torch.addmm(self.weight[chunk], coupling[chunk], errors, alpha=-1)
+            errors[chunk] += self._move_to_optima(chunk, optima, coupling[chunk, chunk])
+
+    def _move_to_optima(self, chunk: slice, optima: Tensor, coupling: Tensor) -> Tensor:
+        """Sets each column of a chunk to its rounded optimum, and returns how far each value moved.
+
+        `optima` [columns, rows] hold only while no other column moves, so each is first corrected
+        for the moves before it. `coupling` is [columns, columns], within the chunk.
+        """
+        scales = self.column_scales[chunk]
+        moves = torch.empty_like(optima)
+        moves_by_row = moves.mT
+        views = zip(optima, self.weight[chunk], moves, coupling, strict=True)
+        for index, (optimum, column, move, column_coupling) in enumerate(views):
+            if index > 0:  # optimum -= moves of the earlier columns @ coupling
+                optimum.addmv_(moves_by_row[:, :index], column_coupling[:index], alpha=-1)
+            rounded = round_to_nearest(optimum, scales[index], self.element)
+            torch.sub(rounded, column, out=move)
+            column.copy_(rounded)
+        return moves

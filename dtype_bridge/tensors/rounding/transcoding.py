@@ -84,6 +84,20 @@ def _inherited_global_scale(
     return global_scale.masked_fill(~is_usable, 1)
 
 
+def _largest_source_scales(source: QuantizedTensor, x: Tensor, target: QuantizedTensor) -> Tensor:
+    """Returns the largest scale that the nonzero `x` in each block of `target` had in `source`."""
+    source_scales = _scale_of_each_value(source).nan_to_num(0, 0, 0).masked_fill(x == 0, 0)
+    return _block_maxima(source_scales, target)
+
+
+def _least_scales(reach_below: Tensor, reach_above: Tensor, scheme: Scheme) -> Tensor:
+    """Returns the scales under which blocks that reach this far from 0 just fit the element."""
+    element = format_of(scheme.element)
+    if scheme.zero_point:
+        return (reach_below + reach_above) / (element.max - element.min)
+    return torch.maximum(reach_above / element.max, reach_below / -element.min)
+
+
 def _inherited_scales(source: QuantizedTensor, x: Tensor, target: QuantizedTensor) -> ScaleOptions:
     """Returns scales for the blocks of `target` that are the source's times powers of two.
 
@@ -92,33 +106,28 @@ def _inherited_scales(source: QuantizedTensor, x: Tensor, target: QuantizedTenso
     result is arguments for `quantize`, with a global scale or zero points if the scheme has them.
     """
     scheme = target.scheme
-    element = format_of(scheme.element)
-    scale_format = format_of(scheme.scale)
     # Zeros fit any scale, and NaN and infinity none. All three count as 0, and have no say.
     x = x.nan_to_num(0, 0, 0)
-    # Each new block starts from the largest scale that its nonzero values had in the source.
-    source_scales = _scale_of_each_value(source).nan_to_num(0, 0, 0).masked_fill(x == 0, 0)
-    largest_source_scale = _block_maxima(source_scales, target)
-    # The least scale is the one under which a block's extremes just fit the element.
+    source_scale = _largest_source_scales(source, x, target)
     reach_below = _block_maxima(-x, target)
     reach_above = _block_maxima(x, target)
-    if scheme.zero_point:
-        least_scale = (reach_below + reach_above) / (element.max - element.min)
-    else:
-        least_scale = torch.maximum(reach_above / element.max, reach_below / -element.min)
+    least_scale = _least_scales(reach_below, reach_above, scheme)
     # The source's scale is doubled or halved until it only just reaches the least scale.
-    scale = _raised_by_power_of_two(largest_source_scale, least_scale).nan_to_num(0, 0, 0)
+    scale = _raised_by_power_of_two(source_scale, least_scale).nan_to_num(0, 0, 0)
 
-    global_scale = None
+    # A block of zeros has the scale 0 so far, but a scale has to be positive.
+    scale_format = format_of(scheme.scale)
+    smallest_scale = max(scale_format.smallest_subnormal, _SMALLEST_NORMAL_FLOAT32)
     if scheme.global_scale:
         global_scale = _inherited_global_scale(source, scale, target)
-        scale = scale / with_trailing_axes(global_scale, scale.dim())
-    # A block of zeros has the scale 0 so far, but a scale has to be positive.
-    scale = scale.clamp(min=max(scale_format.smallest_subnormal, _SMALLEST_NORMAL_FLOAT32))
+        block_scale = scale / with_trailing_axes(global_scale, scale.dim())
+        # They go as codes, since a single number would be taken for the global scale.
+        scale_codes = encode(block_scale.clamp(min=smallest_scale), scale_format.name)
+        return ScaleOptions(scale=scale_codes, global_scale=global_scale)
+    scale = scale.clamp(min=smallest_scale)
     if scheme.zero_point:  # It puts each block's most negative value at the lowest code.
-        return ScaleOptions(scale=scale, zero_point=(reach_below / scale).round() + element.min)
-    if scheme.global_scale:  # As codes, since a single number would be taken for the global scale.
-        return ScaleOptions(scale=encode(scale, scale_format.name), global_scale=global_scale)
+        lowest_code = format_of(scheme.element).min
+        return ScaleOptions(scale=scale, zero_point=(reach_below / scale).round() + lowest_code)
     return ScaleOptions(scale=scale)
 
 
@@ -135,6 +144,21 @@ def _where(condition: Tensor, chosen: QuantizedTensor, other: QuantizedTensor) -
         field = torch.where(condition, as_bytes(getattr(chosen, name)), as_bytes(otherwise))
         fields[name] = field.view(otherwise.dtype)
     return other._with(**fields)
+
+
+def _with_subdivided_blocks(source: QuantizedTensor, axis: int, width: int) -> QuantizedTensor:
+    """Returns a copy in 1-D blocks of `width` along `axis`, with each of its scales repeated."""
+    repacked = packed_along(source, axis)
+    with_repeated_scales = with_row_scales(repacked, width)
+    return cloned(with_repeated_scales)  # So that it shares no memory with the source.
+
+
+def _better_of(inherited: QuantizedTensor, fresh: QuantizedTensor, x: Tensor) -> QuantizedTensor:
+    """Returns `inherited` if it is far closer to `x` than `fresh` is, and else `fresh`."""
+    # A NaN error picks the fresh scales: only they make a block with NaN decode to NaN as a whole.
+    is_much_closer = _error(inherited, x) * _LEAST_GAIN < _error(fresh, x)
+    # The choice is made on the device, so that it needs no sync.
+    return _where(is_much_closer, inherited, fresh)
 
 
 def transcode(
@@ -155,11 +179,7 @@ def transcode(
     block_axis = axes_of(normalize_axis(axis, source.ndim, scheme))[-1]
     keeps_batch = batch_dims in (0, source.batch_dims)  # 0 is the default of `quantize`.
     if may_choose_scales and keeps_batch and only_subdivides_blocks(source, scheme, block_axis):
-        # The source's 2-D blocks become 1-D: its codes are packed along the new axis, and each
-        # scale is repeated. The clone makes sure that the result shares no memory with it.
-        repacked = packed_along(source, block_axis)
-        with_repeated_scales = with_row_scales(repacked, width=scheme.block[0])
-        return cloned(with_repeated_scales)
+        return _with_subdivided_blocks(source, block_axis, width=scheme.block[0])
 
     x = source.dequantize(torch.float32)
     is_quantized_by_rows = axis in (-1, x.dim() - 1) and len(scheme.block) < 2
@@ -173,7 +193,4 @@ def transcode(
     x = x.detach()
     scales = _inherited_scales(source, torch.atleast_1d(x), with_fresh_scales)
     with_inherited_scales = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, scales)
-    # A NaN error picks the fresh scales: only they make a block with NaN decode to NaN as a whole.
-    is_much_closer = _error(with_inherited_scales, x) * _LEAST_GAIN < _error(with_fresh_scales, x)
-    # The choice is made on the device, so that it needs no sync.
-    return _where(is_much_closer, with_inherited_scales, with_fresh_scales)
+    return _better_of(with_inherited_scales, with_fresh_scales, x)
