@@ -4,6 +4,7 @@ A Reading is a quantized tensor's elements, block scales and global scales, deco
 cause is the name of a usual mistake, such as "nibbles_swapped": a key of `mistakes.ADVICE`.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -19,10 +20,14 @@ from dtype_bridge.dtypes.registry import info
 from dtype_bridge.tensors.interop.tensor_spec import as_operand, has_memory
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.testing import dead_kernels, mistakes, rounding
-from dtype_bridge.testing.exact import Reading, exact_values, reading_of
+from dtype_bridge.testing.exact import Reading, Values, exact_values, reading_of
 
 _ALL_LOST = 0.99  # The relative error of a tensor that holds nothing of the original.
+_SLIGHT = 2.0**-22  # A relative difference of two of float32's last places.
 _SAMPLE = 16  # The rows and columns on which a mistake is tried first.
+# The second argument of each function in `mistakes.MISREADINGS`.
+_MAKE_MISTAKE = False
+_UNDO_MISTAKE = True
 
 
 class Mismatch(AssertionError):
@@ -145,41 +150,50 @@ class _Roundings(NamedTuple):
         return ~(is_close | is_nan_alike), exact
 
 
+class _Misreading(NamedTuple):
+    """The float64 operands that a kernel with one of the usual mistakes in effect multiplies."""
+
+    cause: str
+    left: Tensor
+    right: Tensor
+
+
+def _in_either_or_both(
+    cause: str,
+    true_a: Tensor,
+    true_b: Tensor,
+    wrong_a: Iterable[Reading],
+    wrong_b: Iterable[Reading],
+) -> Iterator[_Misreading]:
+    """Yields every pair of a true or a wrong left and right operand, but the two true ones."""
+    lefts = [true_a, *[reading.values() for reading in wrong_a]]
+    rights = [true_b, *[reading.values() for reading in wrong_b]]
+    for left, right in itertools.product(lefts, rights):
+        are_both_true = left is true_a and right is true_b
+        if not are_both_true:
+            yield _Misreading(cause, left, right)
+
+
 def _misread_operands(
     a: Tensor | QuantizedTensor, b: Tensor | QuantizedTensor
-) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Yields (cause, left, right) for each way in which a kernel might misread a and b.
-
-    `cause` is a key of `mistakes.ADVICE`. `left` and `right` are the float64 operands that a kernel
-    with that mistake would in effect multiply.
-    """
+) -> Iterator[_Misreading]:
+    """Yields each way in which a kernel might misread a and b."""
     true_a = exact_values(a)
     true_b = exact_values(b)
     reading_a = reading_of(a) if isinstance(a, QuantizedTensor) else None
     reading_b = reading_of(b) if isinstance(b, QuantizedTensor) else None
 
-    def in_either_or_both(
-        cause: str, wrong_a: Iterable[Reading], wrong_b: Iterable[Reading]
-    ) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Yields every pair of a true or a wrong left and right operand, but the two true ones."""
-        lefts = [true_a, *[reading.values() for reading in wrong_a]]
-        rights = [true_b, *[reading.values() for reading in wrong_b]]
-        for left, right in itertools.product(lefts, rights):
-            if left is not true_a or right is not true_b:
-                yield cause, left, right
-
     # First the mistakes in reading one operand, then exchanged scales, then sums that stop early.
     for cause, misread in mistakes.MISREADINGS.items():
-        # `misread` yields the operand as each form of the mistake reads it. False is `undo`.
-        wrong_a = () if reading_a is None else misread(reading_a, False)
-        wrong_b = () if reading_b is None else misread(reading_b, False)
-        yield from in_either_or_both(cause, wrong_a, wrong_b)
+        wrong_a = () if reading_a is None else misread(reading_a, _MAKE_MISTAKE)
+        wrong_b = () if reading_b is None else misread(reading_b, _MAKE_MISTAKE)
+        yield from _in_either_or_both(cause, true_a, true_b, wrong_a, wrong_b)
     if reading_a is not None and reading_b is not None:
         wrong_a = mistakes.with_scales_of(reading_a, reading_b)
         wrong_b = mistakes.with_scales_of(reading_b, reading_a)
-        yield from in_either_or_both("scales_exchanged", wrong_a, wrong_b)
+        yield from _in_either_or_both("scales_exchanged", true_a, true_b, wrong_a, wrong_b)
     for depth in mistakes.shortened_depths(true_a.shape[-1]):
-        yield "k_tail_dropped", true_a[..., :depth], true_b[..., :depth, :]
+        yield _Misreading("k_tail_dropped", true_a[..., :depth], true_b[..., :depth, :])
 
 
 def _cause_of_product(
@@ -198,19 +212,53 @@ def _cause_of_product(
     rows = slice(row, row + _SAMPLE)
     columns = slice(column, column + _SAMPLE)
     for cause, left, right in _misread_operands(a, b):
-        # `misses` gives a mask of where c is too far from the mistaken product, and that product.
         sample_misses, sample_product = allowed.misses(
             c[..., rows, columns], left[..., rows, :], right[..., columns]
         )
         # A mistake gives NaN where it would read unknown memory, and those values prove nothing.
-        if (sample_misses & ~sample_product.isnan()).any():
+        is_ruled_out = (sample_misses & ~sample_product.isnan()).any()
+        if is_ruled_out:
             continue
-        misses, product = allowed.misses(c, left, right)
-        is_known = ~product.isnan()
-        # The mistake has to account for some wrong value, and to agree with c wherever it is known.
-        if (wrong & is_known).any() and not (misses & is_known).any():
+        still_wrong, mistaken_product = allowed.misses(c, left, right)
+        is_known = ~mistaken_product.isnan()
+        concerns_a_wrong_value = (wrong & is_known).any()
+        if concerns_a_wrong_value and not (still_wrong & is_known).any():
             return cause
     return None
+
+
+def _shape_of_product(a: Tensor | QuantizedTensor, b: Tensor | QuantizedTensor) -> tuple[int, ...]:
+    """Returns the shape of a @ b, or raises ArgumentError if they cannot be multiplied."""
+    if a.ndim < 2 or b.ndim < 2 or a.shape[-1] != b.shape[-2]:
+        raise ArgumentError(
+            f"a is [M, K] and b is [K, N], but the shapes are {tuple(a.shape)} and "
+            f"{tuple(b.shape)}. A weight [N, K] goes in as w.mT."
+        )
+    try:
+        batch_shape = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except RuntimeError as error:
+        raise ArgumentError(f"The batches of a and b do not broadcast: {error}") from error
+    return (*batch_shape, a.shape[-2], b.shape[-1])
+
+
+def _assert_no_gross_fault(
+    c: Tensor, a: Tensor, b: Tensor, exact: Tensor, allowed: _Roundings
+) -> None:
+    """Raises if values that are each within their bound together show a fault, or could hide one.
+
+    A missing tile is such a fault. `exact` is a @ b.
+    """
+    faults = allowed.gross_faults(c, a, b, exact)
+    if not faults:
+        return
+    fault = faults[0]  # Certain faults come before those that cannot be ruled out.
+    if fault.is_certain:
+        raise Mismatch(f"Each value of c could be right alone, but {fault.description}.")
+    raise ArgumentError(
+        f"With K = {a.shape[-1]}, {allowed.accumulator_bits} bits and {c.numel()} values of "
+        f"{allowed.output.name}, the check cannot tell whether {fault.description}. "
+        "Use a smaller K, more values or a wider output."
+    )
 
 
 def assert_product(
@@ -228,19 +276,13 @@ def assert_product(
         raise ArgumentError("c is quantized. Check it with assert_quantized(c, the product).")
     if type(accumulator_bits) is not int or not 1 <= accumulator_bits <= 53:
         raise ArgumentError(f"accumulator_bits is from 1 to 53, not {accumulator_bits!r}.")
-    if a.ndim < 2 or b.ndim < 2 or a.shape[-1] != b.shape[-2]:
-        raise ArgumentError(
-            f"a is [M, K] and b is [K, N], but the shapes are {tuple(a.shape)} and "
-            f"{tuple(b.shape)}. A weight [N, K] goes in as w.mT."
-        )
-    try:
-        shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    except RuntimeError as error:
-        raise ArgumentError(f"The batches of a and b do not broadcast: {error}") from error
+    shape = _shape_of_product(a, b)
     if tuple(c.shape) != shape:
         raise Mismatch(f"c has shape {tuple(c.shape)}, but the product has {shape}.")
-    # Compare each value with the float64 product. `info` gives a tensor's or a dtype's format.
-    roundings = _Roundings(info(c), accumulator_bits, None if upcast is None else info(upcast))
+
+    output_format = info(c)
+    upcast_format = None if upcast is None else info(upcast)
+    roundings = _Roundings(output_format, accumulator_bits, upcast_format)
     actual = exact_values(c)
     left = exact_values(a)
     right = exact_values(b)
@@ -248,16 +290,7 @@ def assert_product(
     if wrong.any():
         cause = _cause_of_product(actual, a, b, wrong, roundings)
         raise _mismatch(wrong, actual, expected, "are further off than rounding explains", cause)
-    # Each value is within its bound, but together they may show a fault, such as a missing tile.
-    # Only the first finding is raised. Certain faults come before those that cannot be ruled out.
-    for description, is_certain in roundings.gross_faults(actual, left, right, expected):
-        if is_certain:
-            raise Mismatch(f"Each value of c could be right alone, but {description}.")
-        raise ArgumentError(
-            f"With K = {a.shape[-1]}, {accumulator_bits} bits and {actual.numel()} values of "
-            f"{info(c).name}, the check "
-            f"cannot tell whether {description}. Use a smaller K, more values or a wider output."
-        )
+    _assert_no_gross_fault(actual, left, right, expected, roundings)
 
 
 def _cause_of_quantizing(
@@ -268,10 +301,11 @@ def _cause_of_quantizing(
     `wrong_in` gives the mask of a reading's wrong values, and `wrong` is that of `reading`.
     """
     for cause, misread in mistakes.MISREADINGS.items():
-        for mended in misread(reading, True):  # True undoes the mistake.
+        for mended in misread(reading, _UNDO_MISTAKE):
             # Undoing gives NaN where it would need scales that were never stored. Skip those.
             is_known = ~mended.values().isnan()
-            if (wrong & is_known).any() and not (wrong_in(mended) & is_known).any():
+            concerns_a_wrong_value = (wrong & is_known).any()
+            if concerns_a_wrong_value and not (wrong_in(mended) & is_known).any():
                 return cause
     return None
 
@@ -287,6 +321,36 @@ def _assert_not_all_lost(decoded: Tensor, original: Tensor) -> None:
         raise Mismatch("The codes are the nearest under their scales, but those lose every value.")
 
 
+def _applied(
+    function: Callable[[Reading, Values], np.ndarray], reading: Reading, original: Tensor
+) -> Tensor:
+    """Returns what a function of `rounding` says of each value, as a tensor like `original`."""
+    array = function(reading, original.numpy().reshape(reading.elements.shape))
+    return torch.tensor(array, device="cpu").reshape(original.shape)
+
+
+def _assert_nearest_codes(reading: Reading, original: Tensor) -> None:
+    """Raises Mismatch if a value has a nearer code under its scale."""
+    misrounded = functools.partial(_applied, rounding.misrounded, original=original)
+    wrong = misrounded(reading)
+    if wrong.any():
+        nearest = _applied(rounding.nearest_values, reading, original)
+        cause = _cause_of_quantizing(reading, wrong, wrong_in=misrounded)
+        raise _mismatch(wrong, reading.values(), nearest, "have a nearer code", cause)
+
+
+def _assert_suitable_scales(reading: Reading, original: Tensor) -> None:
+    """Raises Mismatch if a block's scale, or else the global scale, does not suit the values."""
+    wrong = _applied(rounding.misscaled, reading, original)
+    if wrong.any():
+        rule = "have a scale that clips their block, or that is far too large for it"
+        raise _mismatch(wrong, reading.values(), original, rule, cause=None)
+    wrong = _applied(rounding.has_wrong_global_scale, reading, original)
+    if wrong.any():
+        rule = "have a global scale under which their blocks' scales overflow or underflow"
+        raise _mismatch(wrong, reading.values(), original, rule, cause=None)
+
+
 def assert_quantized(q: QuantizedTensor, x: object, *, check_scales: bool = True) -> None:
     """Raises Mismatch unless q is a right rounding of x. A tie may go either way.
 
@@ -300,29 +364,16 @@ def assert_quantized(q: QuantizedTensor, x: object, *, check_scales: bool = True
     if not original.numel():
         return
     reading = reading_of(q)
-    original_array = original.numpy().reshape(reading.elements.shape)
-
-    def as_tensor(array: np.ndarray) -> Tensor:
-        return torch.tensor(array, device="cpu").reshape(q.shape)
-
-    def misrounded(reading: Reading) -> Tensor:
-        return as_tensor(rounding.misrounded(reading, original_array))
-
     with np.errstate(all="ignore"):
-        # Three checks follow: of each value's code, of each block's scale, and of the global scale.
-        if (wrong := misrounded(reading)).any():
-            nearest = as_tensor(rounding.nearest_values(reading, original_array))
-            cause = _cause_of_quantizing(reading, wrong, misrounded)
-            raise _mismatch(wrong, reading.values(), nearest, "have a nearer code", cause)
-        if check_scales and (wrong := as_tensor(rounding.misscaled(reading, original_array))).any():
-            rule = "have a scale that clips their block, or that is far too large for it"
-            raise _mismatch(wrong, reading.values(), original, rule, cause=None)
-        wrong = as_tensor(rounding.has_wrong_global_scale(reading, original_array))
-        if check_scales and wrong.any():
-            rule = "have a global scale under which their blocks' scales overflow or underflow"
-            raise _mismatch(wrong, reading.values(), original, rule, cause=None)
-    # Under scales that are far too large, even the nearest codes hold nothing of x.
+        _assert_nearest_codes(reading, original)
+        if check_scales:
+            _assert_suitable_scales(reading, original)
     _assert_not_all_lost(reading.values(), original)
+
+
+def _differing(reading: Reading, expected: Tensor, tolerance: float) -> Tensor:
+    """Returns a mask of the values that are off by more than a relative tolerance."""
+    return ~torch.isclose(reading.values(), expected, rtol=tolerance, atol=0, equal_nan=True)
 
 
 def assert_equal(q: QuantizedTensor, other: QuantizedTensor) -> None:
@@ -337,14 +388,13 @@ def assert_equal(q: QuantizedTensor, other: QuantizedTensor) -> None:
         raise Mismatch(f"{q} has another scheme, shape or axis than {other}.")
     reading = reading_of(q)
     expected = exact_values(other)
-
-    # The default tolerance is two of float32's last places.
-    def differing(reading: Reading, tolerance: float = 2.0**-22) -> Tensor:
-        return ~torch.isclose(reading.values(), expected, rtol=tolerance, atol=0, equal_nan=True)
-
-    if (wrong := differing(reading, tolerance=0)).any():
-        # Undoing a mistake in float32 scales is inexact, so the search for a cause uses the default
-        # tolerance. A difference within that tolerance has no cause to look for.
-        is_slight = not differing(reading).any()
-        cause = None if is_slight else _cause_of_quantizing(reading, wrong, differing)
-        raise _mismatch(wrong, reading.values(), expected, "differ", cause)
+    wrong = _differing(reading, expected, tolerance=0)
+    if not wrong.any():
+        return
+    # Undoing a mistake in float32 scales is inexact, so the search for a cause has a tolerance. A
+    # difference within it has no cause to look for.
+    clearly_differing = functools.partial(_differing, expected=expected, tolerance=_SLIGHT)
+    cause = None
+    if clearly_differing(reading).any():
+        cause = _cause_of_quantizing(reading, wrong, wrong_in=clearly_differing)
+    raise _mismatch(wrong, reading.values(), expected, "differ", cause)

@@ -75,9 +75,13 @@ def block_shape(q: QuantizedTensor) -> list[int]:
     block = q.scheme.block
     if not block:  # The first `batch_dims` axes count tensors that each have one scale.
         return [1 if axis < q.batch_dims else size for axis, size in enumerate(shape)]
+    if len(block) == 1:  # One size serves every quantized axis.
+        block_sizes = block * len(axes)
+    elif len(axes) == 1:  # A vector has only the second size of a 2-D block.
+        block_sizes = block[1:]
+    else:
+        block_sizes = block
     sizes = [1] * len(shape)
-    # One size serves every quantized axis. A vector has only the second size of a 2-D block.
-    block_sizes = block * len(axes) if len(block) == 1 else block[-len(axes) :]
     for axis, size in zip(axes, block_sizes, strict=True):
         sizes[axis] = shape[axis] if size == -1 else size
     return sizes

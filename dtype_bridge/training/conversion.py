@@ -9,7 +9,7 @@ why a layer cannot be on a recipe.
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from torch import nn
 
@@ -65,6 +65,36 @@ def _obstacle(survey: Survey, name: str, entry: LayerPlan) -> str:
     return ""
 
 
+class _LayerChoice(NamedTuple):
+    """Which of a plan's layers go on a recipe. Each field is keyed by the layers' names."""
+
+    chosen: dict[str, LayerPlan]
+    reasons_left_out: dict[str, str]
+    obstacles: dict[str, str]  # Of every layer, with "" if it has none.
+
+
+def _select_layers(survey: Survey, chosen_plan: Plan) -> _LayerChoice:
+    """Chooses the layers that the plan quantizes and that have no obstacle, or raises if none."""
+    chosen = {}
+    reasons_left_out = {}
+    obstacles = {}
+    for name, entry in chosen_plan.layers.items():
+        if name not in survey.layers:
+            continue
+        obstacles[name] = _obstacle(survey, name, entry)
+        if obstacles[name]:
+            reasons_left_out[name] = obstacles[name]
+        elif entry.scheme:
+            chosen[name] = entry
+        else:  # The plan left it out, and has its own reason.
+            reasons_left_out[name] = entry.reason
+    if not chosen:
+        first_reasons = list(reasons_left_out.items())[:3]
+        causes = "".join(f" {shown(name)}: {why}." for name, why in first_reasons)
+        raise ArgumentError(f"The model has no linear layer that can be put on a recipe.{causes}")
+    return _LayerChoice(chosen, reasons_left_out, obstacles)
+
+
 def _warn_of_omissions(obstacles: Mapping[str, str], chosen_plan: Plan) -> None:
     """Warns once for each obstacle, and of the plan's operators and caches, which stay as is.
 
@@ -82,6 +112,17 @@ def _warn_of_omissions(obstacles: Mapping[str, str], chosen_plan: Plan) -> None:
             warnings.warn(f"Not quantized, since {obstacle}: {titles(names)}.", stacklevel=3)
 
 
+def _layers_by_group(
+    survey: Survey, entries: Mapping[str, LayerPlan]
+) -> dict[str, list[nn.Module]]:
+    """Returns each group's layers, such as q, k and v, which share a tensor-level scale."""
+    layers_by_group = defaultdict(list)
+    for name, entry in entries.items():
+        if entry.group is not None:
+            layers_by_group[entry.group].append(survey.layer(name))
+    return layers_by_group
+
+
 def _settings(
     survey: Survey, entries: Mapping[str, LayerPlan], recipe: Recipe | None
 ) -> Iterator[tuple[str, LayerSettings]]:
@@ -90,23 +131,19 @@ def _settings(
     If `recipe` is None, each layer gets a quantization-aware recipe from the schemes of its entry.
     Raises ArgumentError if tensor parallelism has cut a layer inside a block.
     """
-    # A group is layers, such as q, k and v, that share a tensor-level scale in a checkpoint. In
-    # training they do so only if it is quantization-aware.
+    # Layers that share a scale in a checkpoint do so in training only if it is quantization-aware.
     is_quantization_aware = recipe is None or recipe.gradient is None
-    layers_by_group = defaultdict(list)
+    layers_by_group = _layers_by_group(survey, entries) if is_quantization_aware else {}
     for name, entry in entries.items():
-        if entry.group is not None and is_quantization_aware:
-            layers_by_group[entry.group].append(survey.layer(name))
-    for name, entry in entries.items():
-        is_transposed = kind_of(survey.layer(name)) is TRANSPOSED_LINEAR
+        layer = survey.layer(name)
+        is_transposed = kind_of(layer) is TRANSPOSED_LINEAR
+        fused_layers = layers_by_group.get(entry.group or "", [])
         settings = LayerSettings(
             recipe=recipe or Recipe(entry.activations, entry.scheme, gradient=None),
             is_transposed=is_transposed,
-            # Its static input scales, scale rule and rotation.
             details=Details.of(entry),
-            fused=tuple(layers_by_group.get(entry.group or "", ())),  # Empty if it has no group.
-            # How tensor parallelism shards its weight, or None.
-            cut=cut_of(survey.layer(name), is_transposed),
+            fused=tuple(fused_layers),
+            cut=cut_of(layer, is_transposed),
         )
         if settings.cut is not None:
             with naming(shown(name)):  # Puts the layer's name in front of any error.
@@ -125,6 +162,13 @@ def _put_on(layer: nn.Module, parent: nn.Module, settings: LayerSettings) -> Non
         Step().attach(layer)
 
 
+def _check_not_converted(survey: Survey) -> None:
+    """Refuses a model with a layer that is converted for inference."""
+    for name, module in survey.modules.items():
+        if layer_plans_of(module):  # Only such a layer keeps plans.
+            raise ArgumentError(f"{shown(name)} is converted for inference. Call models.restore.")
+
+
 def convert(
     model: Model, recipe: Recipe | str | Plan, skip: Iterable[str | type] | str | type | None = ()
 ) -> Model:
@@ -137,11 +181,7 @@ def convert(
     It warns of layers that cannot be on a recipe, and raises ArgumentError if none can.
     """
     survey = Survey(model)
-    for name, module in survey.modules.items():
-        # Only a layer that was converted for inference keeps plans.
-        is_converted = bool(layer_plans_of(module))
-        if is_converted:
-            raise ArgumentError(f"{shown(name)} is converted for inference. Call models.restore.")
+    _check_not_converted(survey)
     # Either way, a plan says which layers are wanted.
     if isinstance(recipe, Plan):
         if skip:
@@ -153,29 +193,14 @@ def convert(
         common_recipe = as_recipe(recipe)
         chosen_plan = plan(model, common_recipe.weight, skip)
 
-    # Of those, the layers with no obstacle are chosen.
-    entries = {name: entry for name, entry in chosen_plan.layers.items() if name in survey.layers}
-    obstacles = {name: _obstacle(survey, name, entry) for name, entry in entries.items()}
-    chosen_entries = {
-        name: entry for name, entry in entries.items() if entry.scheme and not obstacles[name]
-    }
-    # A layer with no obstacle was left out by the plan, which has its own reason.
-    reasons_left_out = {
-        name: obstacles[name] or entry.reason
-        for name, entry in entries.items()
-        if name not in chosen_entries
-    }
-    if not chosen_entries:
-        first_reasons = list(reasons_left_out.items())[:3]
-        causes = "".join(f" {shown(name)}: {why}." for name, why in first_reasons)
-        raise ArgumentError(f"The model has no linear layer that can be put on a recipe.{causes}")
-    _warn_of_omissions(obstacles, chosen_plan)
+    selection = _select_layers(survey, chosen_plan)
+    _warn_of_omissions(selection.obstacles, chosen_plan)
 
     # The settings are made first, since that may raise. Only then does the model change.
-    settings_by_name = dict(_settings(survey, chosen_entries, common_recipe))
+    settings_by_name = dict(_settings(survey, selection.chosen, common_recipe))
     with uninterrupted():  # Holds Ctrl-C back, so that it cannot leave the model half converted.
         restore(model)  # Takes off any earlier recipe.
-        for name, reason in reasons_left_out.items():
+        for name, reason in selection.reasons_left_out.items():
             vars(survey.layer(name))[LEFT_OUT] = reason  # `training.check` reports it.
         for name, layer_settings in settings_by_name.items():
             _put_on(survey.layer(name), survey.modules[parent_of(name)], layer_settings)

@@ -97,7 +97,7 @@ class _QuantizedProducts(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         """Returns dx, dW and the bias's gradient, and None for each of the other arguments.
 
-        dx and dW are products with None for a bias. Raises ArgumentError for `create_graph=True`.
+        Raises ArgumentError for `create_graph=True`.
         """
         creates_graph = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         if creates_graph:
@@ -107,18 +107,21 @@ class _QuantizedProducts(torch.autograd.Function):
             )
         caster = ctx.caster
         saved = ctx.saved_tensors  # Four of x, and then four of W.
+        saved_x = saved[:4]
+        saved_w = saved[4:]
         wants_dx = ctx.w_spec is not None  # Each operand was saved only for the other's gradient.
         wants_dw = ctx.x_spec is not None
         dy_rows, dy_columns = caster.gradient(dy, both=wants_dw)
-        dx = dw = None
-        if wants_dx:
-            # `_product(a, b)` is a b^T, so this is dy (W^T)^T.
-            w_columns = _restored(ctx.w_spec, saved[4:])
-            dx = _product(dy_rows, w_columns, None, dy.dtype, caster.hardware)
-        if wants_dw:
-            # This is dy^T (x^T)^T, which sums along the tokens.
-            x_columns = _restored(ctx.x_spec, saved[:4])
-            dw = _product(dy_columns, x_columns, None, ctx.weight_dtype, caster.hardware)
+        dx = None
+        if wants_dx:  # dy W, as dy (W^T)^T.
+            w_columns = _restored(ctx.w_spec, saved_w)
+            dx = _product(dy_rows, w_columns, bias=None, dtype=dy.dtype, hardware=caster.hardware)
+        dw = None
+        if wants_dw:  # dy^T x, as dy^T (x^T)^T, which sums along the tokens.
+            x_columns = _restored(ctx.x_spec, saved_x)
+            dw = _product(
+                dy_columns, x_columns, bias=None, dtype=ctx.weight_dtype, hardware=caster.hardware
+            )
         dbias = dy.sum(0) if ctx.has_bias else None
         return dx, dw, dbias, None, None, None
 
@@ -160,17 +163,17 @@ def multiply(
             f"x [..., in] and w [out, in] cannot be {list(x.shape)} and {list(w.shape)}."
         )
     autocast_to = autocast_dtype(x) if x.is_floating_point() else None
-    if autocast_to is None and x.dtype != w.dtype:
-        raise ArgumentError(f"x is {x.dtype} and w is {w.dtype}. Cast one, or use torch.autocast.")
     if autocast_to is not None:  # w is not cast, so it is quantized from all of its precision.
         x = x.to(autocast_to)
         bias = None if bias is None else bias.to(autocast_to)
+    elif x.dtype != w.dtype:
+        raise ArgumentError(f"x is {x.dtype} and w is {w.dtype}. Cast one, or use torch.autocast.")
 
     caster = Caster(recipe, hardware_of(x.device), cuts)
     if recipe.gradient is None:  # Quantization-aware training: autograd does the backward pass.
-        # They are x and w, quantized so that gradients pass straight through.
-        operands = forward_operands(x, w, caster, details, fused_weights)
-        y = functional.linear(*operands, bias)
+        # Gradients pass straight through these two.
+        forward_x, forward_w = forward_operands(x, w, caster, details, fused_weights)
+        y = functional.linear(forward_x, forward_w, bias)
         assert isinstance(y, Tensor)
         return y
     if not torch.compiler.is_compiling() and are_function_transforms_active():

@@ -25,7 +25,7 @@ from dtype_bridge.tensors.storage import high_precision_dtype
 from dtype_bridge.tensors.two_way import BothWays
 from dtype_bridge.training.aware import Details, forward_operands
 from dtype_bridge.training.casts import Caster, Hardware
-from dtype_bridge.training.layers import settings_of, weight_of
+from dtype_bridge.training.layers import LayerSettings, settings_of, weight_of
 from dtype_bridge.training.recipes import Recipe
 
 
@@ -54,6 +54,22 @@ class _Layer(NamedTuple):
     dtype: torch.dtype
 
 
+def _cells(support: Support) -> list[str]:
+    """Returns a product's status, route, launches, staged bytes and reason, as text."""
+    costs = [str(support.launches), f"{support.staged_bytes:,}"]
+    return [support.status, support.route or "", *costs, support.reason]
+
+
+def _table_rows(title: str, products: LayerSupport, casts: Casts) -> list[list[str]]:
+    """Returns a layer's rows in a Report: one for each product, and one for its casts."""
+    return [
+        [title, "y", *_cells(products.y)],
+        ["", "dx", *_cells(products.dx)],
+        ["", "dW", *_cells(products.dw)],
+        ["", f"{casts.tensors} casts", "", "", str(casts.launches), "", ""],
+    ]
+
+
 class Report(dict[str, LayerSupport]):
     """The three products of each layer that is on a recipe. It prints as a table."""
 
@@ -65,17 +81,13 @@ class Report(dict[str, LayerSupport]):
         """Returns a table of each layer's products and casts, and then the unquantized layers."""
         rows = [["layer", "product", "status", "route", "launches", "staged bytes", "reason"]]
         texts = {name: repr(products) for name, products in self.items()}
-        # `alike` groups layers that have equal texts and whose names differ only in numbers. It
-        # gives each group's title and names, and the first layer stands for its group.
-        for title, (name, *_) in alike(texts):
-            for product, support in zip(("y", "dx", "dW"), self[name], strict=True):
-                costs = [str(support.launches), f"{support.staged_bytes:,}"]
-                cells = [product, support.status, support.route or "", *costs, support.reason]
-                rows.append([title if product == "y" else "", *cells])
-            casts = self.casts[name]
-            rows.append(["", f"{casts.tensors} casts", "", "", str(casts.launches), "", ""])
-        for title, (name, *_) in alike(self.unquantized):
-            rows.append([title, "", "unquantized", "", "", "", self.unquantized[name]])
+        # Layers with equal texts, whose names differ only in numbers, are shown as the first one.
+        for title, names in alike(texts):
+            first = names[0]
+            rows += _table_rows(title, products=self[first], casts=self.casts[first])
+        for title, names in alike(self.unquantized):
+            reason = self.unquantized[names[0]]
+            rows.append([title, "", "unquantized", "", "", "", reason])
         return aligned_text(rows)
 
 
@@ -150,6 +162,24 @@ def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[LayerSupport, C
     return LayerSupport(*[product.check(gpu) for product in graphs]), casts
 
 
+def _described(
+    module: nn.Module, settings: LayerSettings, autocast_dtype: torch.dtype | None
+) -> _Layer:
+    """Returns all that decides how a module runs on its recipe."""
+    weight = weight_of(module)
+    out_features, in_features = weight.shape
+    return _Layer(
+        recipe=settings.recipe,
+        # The static scales are set to 1, so that layers that differ only in those count as equal.
+        details=settings.details.with_unit_scales(),
+        out_features=out_features,
+        in_features=in_features,
+        has_bias=module.bias is not None,
+        weight_dtype=weight.dtype,
+        dtype=autocast_dtype or weight.dtype,
+    )
+
+
 def check(
     model: nn.Module, gpu: object = None, rows: int = 4096, *, autocast: object = None
 ) -> Report:
@@ -168,21 +198,10 @@ def check(
     for name, module in model.named_modules():
         if LEFT_OUT in vars(module):  # `convert` left it unquantized, and noted why.
             report.unquantized[name] = vars(module)[LEFT_OUT]
-        if (settings := settings_of(module)) is None:
-            continue
-        weight = weight_of(module)
-        out_features, in_features = weight.shape
-        # The static scales are set to 1, so that layers that differ only in those count as equal.
-        layer = _Layer(
-            settings.recipe,
-            settings.details.with_unit_scales(),
-            out_features,
-            in_features,
-            has_bias=module.bias is not None,
-            weight_dtype=weight.dtype,
-            dtype=autocast_dtype or weight.dtype,
-        )
-        report[name], report.casts[name] = check_once(layer)
+        settings = settings_of(module)
+        if settings is not None:
+            layer = _described(module, settings, autocast_dtype)
+            report[name], report.casts[name] = check_once(layer)
     if not report:
         raise ArgumentError("No layer of the model is on a recipe. Call training.convert first.")
     return report
