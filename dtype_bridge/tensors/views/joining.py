@@ -46,7 +46,6 @@ def _checked_parts(tensors: Iterable[Quantized], verb: str) -> list[Quantized]:
     if not parts or not all(isinstance(q, QuantizedBase) for q in parts):
         raise ArgumentError(f"{verb} takes a list of one or more QuantizedTensors.")
     first = parts[0]
-    # It does not for 8-bit codes under one scale, which have no blocks and no packing.
     axis_matters = shapes.depends_on_axis(first)
     expected = first.scheme, first.ndim, first.device, first.batch_dims
     for q in parts:
@@ -57,6 +56,20 @@ def _checked_parts(tensors: Iterable[Quantized], verb: str) -> list[Quantized]:
                 f"{q}. Convert one with quantize(q, scheme) or q.to(device)."
             )
     return parts
+
+
+def _joined_shape(parts: Sequence[QuantizedBase], dim: int) -> torch.Size:
+    """Returns the shape of the parts joined along `dim`. It raises if they differ elsewhere."""
+    first = parts[0]
+    other_axes = [axis for axis in range(first.ndim) if axis != dim]
+    for q in parts:
+        if any(q.shape[axis] != first.shape[axis] for axis in other_axes):
+            raise ArgumentError(
+                f"The shapes {tuple(first.shape)} and {tuple(q.shape)} differ outside axis {dim}."
+            )
+    shape = list(first.shape)
+    shape[dim] = sum(q.shape[dim] for q in parts)
+    return torch.Size(shape)
 
 
 def _check_seams(parts: Sequence[QuantizedBase], dim: int) -> None:
@@ -98,30 +111,20 @@ def cat(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     parts = _checked_parts(tensors, "cat")
     first = parts[0]
     dim = normalize_dim(dim, first.ndim)
+    shape = _joined_shape(parts, dim)
     dtype = first.dtype
     for q in parts:
-        if any(q.shape[axis] != first.shape[axis] for axis in range(first.ndim) if axis != dim):
-            raise ArgumentError(
-                f"The shapes {tuple(first.shape)} and {tuple(q.shape)} differ outside axis {dim}."
-            )
         dtype = torch.promote_types(dtype, q.dtype)
     # An empty part has no say in the scales, and need not follow a whole block.
-    nonempty = [shapes.with_plain_scales(q) for q in parts if q.shape[dim]]
-    if not nonempty:
-        nonempty = [shapes.with_plain_scales(first)]
-    # Parts must not meet inside a block or a byte.
-    _check_seams(nonempty, dim)
+    nonempty_parts = [q for q in parts if q.shape[dim]] or [first]
+    plain_parts = [shapes.with_plain_scales(q) for q in nonempty_parts]
+    _check_seams(plain_parts, dim)
 
-    # The codes and each kind of scale are joined separately, with the scales as plain grids.
-    fields = {name: _joined_field(nonempty, name, dim) for name in tensor_names(first.scheme)}
-    shape = list(first.shape)
-    shape[dim] = sum(q.shape[dim] for q in parts)
-    result = nonempty[0]._with(shape=torch.Size(shape), dtype=dtype, _links=None, **fields)
-    # torch.cat may have changed the strides, so `packed_in_order` makes packed codes adjacent
-    # again. Then the scales are swizzled if those of the first part are.
-    result = shapes.with_scale_tiles(
-        shapes.packed_in_order(result), shapes.tile_batch_dims_of(first)
-    )
+    # The codes and each kind of scale are joined separately.
+    fields = {name: _joined_field(plain_parts, name, dim) for name in tensor_names(first.scheme)}
+    result = plain_parts[0]._with(shape=shape, dtype=dtype, _links=None, **fields)
+    result = shapes.packed_in_order(result)  # torch.cat may have changed the strides.
+    result = shapes.with_scale_tiles(result, shapes.tile_batch_dims_of(first))  # As in `first`.
     # A proxy is the tensor that carries a part's gradient, so the proxies are joined too.
     return result._with_proxy(parts, lambda *proxies: torch.cat(proxies, dim))
 
@@ -132,8 +135,10 @@ def stack(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     first = parts[0]
     dim = normalize_dim(dim, first.ndim + 1)
     if not first.ndim or any(q.shape != first.shape for q in parts):
-        given = list(dict.fromkeys(tuple(q.shape) for q in parts))
-        raise ArgumentError(f"stack needs tensors of one shape with an axis or more, not {given}.")
+        distinct_shapes = list(dict.fromkeys(tuple(q.shape) for q in parts))
+        raise ArgumentError(
+            f"stack needs tensors of one shape with an axis or more, not {distinct_shapes}."
+        )
     keeps_own_scales = dim <= first.batch_dims  # The tensor-level scales gain the new axis too.
     plain_parts = [shapes.with_plain_scales(q) for q in parts]
     result = cat([unsqueezed(q, dim, own_scale=keeps_own_scales) for q in plain_parts], dim)

@@ -26,7 +26,8 @@ HARDWARE_BLOCKS = {
     (DataType.FLOAT4_E2M1FN, DataType.FLOAT8_E8M0FNU): HardwareBlock("MXFP4", 32),
     (DataType.FLOAT4_E2M1FN, DataType.FLOAT8_E4M3FN): HardwareBlock("NVFP4", 16),
 }
-_FLOAT32_BLOCKS = (), (-1,), (128,), (128, 128)  # The FP8 blocks that cuBLASLt takes so.
+# The blocks of FP8 that cuBLASLt takes with float32 scales.
+_FLOAT32_BLOCKS = (), (-1,), (128,), (128, 128)
 
 
 def tensor_core_scheme(scheme: Scheme, has_block_scaling: bool) -> Scheme:
@@ -46,10 +47,14 @@ def tensor_core_scheme(scheme: Scheme, has_block_scaling: bool) -> Scheme:
     can_take_float32_scales = (
         format_of(scheme.element).bits == 8 and scheme.block in _FLOAT32_BLOCKS
     )
-    # Where both ways are open, the hardware's blocks win if this GPU has them.
-    if can_take_float32_scales and not (splits_into_hardware_blocks and has_block_scaling):
+    # Where both ways are open, the hardware's blocks come first only on a GPU that has them.
+    if splits_into_hardware_blocks and has_block_scaling:
+        return with_block(scheme, hardware.size)
+    if can_take_float32_scales:
         return Scheme(scheme.element, scheme.block, "float32")
-    return with_block(scheme, hardware.size) if splits_into_hardware_blocks else scheme
+    if splits_into_hardware_blocks:
+        return with_block(scheme, hardware.size)
+    return scheme
 
 
 def _has_2d_blocks(scheme: Scheme) -> bool:

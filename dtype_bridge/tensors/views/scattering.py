@@ -44,8 +44,8 @@ def _check_write(
     It also refuses a `q` that has swizzled scales, or tensor-level scales along leading axes.
     """
     is_quantized_by_rows = len(q.scheme.block) < 2 and q.axis == q.ndim - 1
-    # `depends_on_axis` is true for blocks or packed codes. Those can only be written in whole rows.
-    if shapes.depends_on_axis(q) and not (is_quantized_by_rows and _keeps_last_axis(items, q.ndim)):
+    needs_whole_rows = shapes.depends_on_axis(q)  # It has blocks or packed codes.
+    if needs_whole_rows and not (is_quantized_by_rows and _keeps_last_axis(items, q.ndim)):
         raise ArgumentError(
             f"In {q}, these indices would split blocks or bytes. They can take whole rows of a "
             "tensor that is quantized along its last axis."
@@ -87,10 +87,23 @@ def _copy_of_entries(
 
 
 def _broadcasts_to(value: Tensor, shape: torch.Size) -> bool:
+    """Returns whether `value` can be expanded to this shape."""
     if value.dim() > len(shape):
         return False
     from_the_end = zip(value.shape[::-1], shape[::-1], strict=False)
     return all([size in (1, wanted) for size, wanted in from_the_end])
+
+
+def _store_entries(
+    q: QuantizedBase, items: tuple[Any, ...], entries: QuantizedBase, fields: list[str]
+) -> None:
+    """Writes these fields of `entries` to those of `q`, at the index `items`."""
+    targets = [getattr(q, name) for name in fields]
+    check_unexpanded(targets)
+    for name, target in zip(fields, targets, strict=True):
+        as_bytes(target)[items] = as_bytes(getattr(entries, name))
+    if not torch.compiler.is_compiling():  # Autograd did not see the writes to the views as bytes.
+        torch.autograd.graph.increment_version(targets)
 
 
 def scatter(q: QuantizedBase, index: object, value: QuantizedBase | Tensor) -> None:
@@ -110,16 +123,10 @@ def scatter(q: QuantizedBase, index: object, value: QuantizedBase | Tensor) -> N
     # tensor-level scales, and any that `q`, as a slice, shares with the rest of its tensor.
     shared_before = q._links.shared if q._links else ()
     shared_fields = [name for name in fields if name not in indexed_fields or name in shared_before]
-    part = _copy_of_entries(q, items, indexed_fields, shared_fields)
-    if isinstance(value, Tensor) and _broadcasts_to(value, part.shape):
-        value = value.expand(part.shape)
-    overwrite(part, value)
-
-    # Store the copy back. An expanded target is refused, as its entries share an address.
     written_fields = [name for name in indexed_fields if name not in shared_fields]
-    targets = [getattr(q, name) for name in written_fields]
-    check_unexpanded(targets)
-    for name, target in zip(written_fields, targets, strict=True):
-        as_bytes(target)[items] = as_bytes(getattr(part, name))
-    if not torch.compiler.is_compiling():  # Autograd did not see the writes to the views as bytes.
-        torch.autograd.graph.increment_version(targets)
+
+    entries = _copy_of_entries(q, items, indexed_fields, shared_fields)
+    if isinstance(value, Tensor) and _broadcasts_to(value, entries.shape):
+        value = value.expand(entries.shape)
+    overwrite(entries, value)
+    _store_entries(q, items, entries, written_fields)

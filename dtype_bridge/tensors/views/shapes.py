@@ -82,6 +82,20 @@ def _fill_whole_tiles(first: Layout, second: Layout) -> bool:
     return first.rows % TILE_ROWS == 0 and second.rows % TILE_ROWS == 0
 
 
+def _grid_from_tiles(tiles: Tensor, layout: Layout) -> Tensor:
+    """Returns swizzled scales as a plain grid, with its axes in the order of the values."""
+    matrices = unswizzle_scales(tiles, layout.tiled_grid)  # [*batch, rows, blocks]
+    quantized_axis_last = matrices.view(layout.arranged(layout.grid))
+    return layout.from_kernel(quantized_axis_last)
+
+
+def _tiles_from_grid(grid: Tensor, layout: Layout) -> Tensor:
+    """Returns a plain grid of scales swizzled, with a set of tiles for each matrix of `layout`."""
+    quantized_axis_last = map_as_bytes(grid, layout.to_kernel)
+    matrices = quantized_axis_last.view(layout.tiled_grid)  # [*batch, rows, blocks]
+    return swizzle_scales(matrices)
+
+
 def with_plain_scales(q: Quantized) -> Quantized:
     """Returns `q` with its scales unswizzled. Like `with_scale_tiles`, it shares the codes."""
     return with_scale_tiles(q, tile_batch_dims=None)
@@ -104,25 +118,14 @@ def with_scale_tiles(q: Quantized, tile_batch_dims: int | None) -> Quantized:
         return q
     old_layout = q._layout()
     new_layout = layout_of(q.shape, q.scheme, q.axis, q.batch_dims, tile_batch_dims)
-    if q.swizzled and tile_batch_dims is not None and _fill_whole_tiles(old_layout, new_layout):
+    wants_tiles = tile_batch_dims is not None
+    if q.swizzled and wants_tiles and _fill_whole_tiles(old_layout, new_layout):
         # Neither layout pads its rows, so the bytes stay in order and only their shape changes.
         tiles_shape = new_layout.scale_shape(swizzled=True)
         return q._with(scale=map_as_bytes(q.scale, lambda tiles: tiles.reshape(tiles_shape)))
-    # Otherwise the scales go by way of the plain grid. `tiled_grid` is its shape for swizzling,
-    # [*matrices, rows, blocks]. `arranged(grid)` is its full shape, with the quantized axis last.
-    scale = q.scale
-    if q.swizzled:
-        # Unswizzle, and give the grid the order of axes that `q` has.
-        in_kernel_order = unswizzle_scales(scale, old_layout.tiled_grid).view(
-            old_layout.arranged(old_layout.grid)
-        )
-        scale = old_layout.from_kernel(in_kernel_order)
-    if tile_batch_dims is not None:
-        # Move the quantized axis last, and swizzle each matrix of the new layout.
-        scale = swizzle_scales(
-            map_as_bytes(scale, new_layout.to_kernel).view(new_layout.tiled_grid)
-        )
-    return q._with(scale=scale, swizzled=tile_batch_dims is not None)
+    grid = _grid_from_tiles(q.scale, old_layout) if q.swizzled else q.scale
+    scale = _tiles_from_grid(grid, new_layout) if wants_tiles else grid
+    return q._with(scale=scale, swizzled=wants_tiles)
 
 
 def _copy_of_codes(q: QuantizedBase) -> Tensor:
@@ -237,7 +240,8 @@ def permuted(q: Quantized, order: list[int]) -> Quantized:
         )
     row_axes = [axis for axis in order if axis not in axes_of(q.axis)]
     if q.swizzled and row_axes != sorted(row_axes):
-        return read_only_copy(permuted(with_plain_scales(q), order), tile_batch_dims_of(q))
+        plain_result = permuted(with_plain_scales(q), order)
+        return read_only_copy(plain_result, tile_batch_dims_of(q))
     # Only plain grids have the axes of the values. Tiles and tensor-level scales stay as they are.
     scale = q.scale
     zero_point = q.zero_point
@@ -267,6 +271,24 @@ def with_row_blocks(q: Quantized) -> Quantized:
     return q._with(scheme=with_block(q.scheme, q.scheme.block[1]))
 
 
+def _repeated_scales(
+    grid: Tensor, shape: Sequence[int], old_extents: Sequence[int], new_extents: Sequence[int]
+) -> Tensor:
+    """Returns a grid of scales with each entry repeated for the new blocks within its old one.
+
+    `shape` is that of the values. An extent is how many of them share a scale along an axis, and
+    -1 is all of them.
+    """
+    for dim, (old_extent, new_extent) in enumerate(zip(old_extents, new_extents, strict=True)):
+        if old_extent == new_extent:
+            continue
+        block_count = ceil_div(shape[dim], new_extent)
+        repeats = block_count if old_extent == -1 else old_extent // new_extent
+        # The last old block may be partly filled, so its surplus repeats are cut off.
+        grid = grid.repeat_interleave(repeats, dim).narrow(dim, 0, block_count)
+    return grid
+
+
 def with_row_scales(q: Quantized, width: int | None = None) -> Quantized:
     """Returns the same values in 1-D blocks along the last quantized axis, by repeating the scales.
 
@@ -279,21 +301,14 @@ def with_row_scales(q: Quantized, width: int | None = None) -> Quantized:
         return q
     q = with_plain_scales(q)
     axis = packed_axis_of(q)
-    # How many values share a scale along each axis. -1 is all of them.
     old_extents = block_extents_of(q)
+    new_width = width or old_extents[axis]
     # `finer` has the new scheme, but still the old scales.
-    finer = q._with(scheme=with_block(q.scheme, width or old_extents[axis]), axis=axis)
+    finer = q._with(scheme=with_block(q.scheme, new_width), axis=axis)
     new_extents = block_extents_of(finer)
 
     def repeated(grid: Tensor) -> Tensor:
-        """Returns the grid with each entry repeated for the new blocks within its old one."""
-        for dim, (old_extent, new_extent) in enumerate(zip(old_extents, new_extents, strict=True)):
-            if old_extent != new_extent:
-                block_count = ceil_div(q.shape[dim], new_extent)
-                repeats = block_count if old_extent == -1 else old_extent // new_extent
-                # The last old block may be partly filled, so its surplus repeats are cut off.
-                grid = grid.repeat_interleave(repeats, dim).narrow(dim, 0, block_count)
-        return grid
+        return _repeated_scales(grid, q.shape, old_extents, new_extents)
 
     return finer._with(
         scale=map_as_bytes(q.scale, repeated), zero_point=map_as_bytes(q.zero_point, repeated)
@@ -307,6 +322,20 @@ def as_size(number: SupportsIndex) -> int:
     return operator.index(number)
 
 
+def _with_unknown_filled_in(shape: list[int], value_count: int) -> list[int]:
+    """Returns the shape with its one -1 replaced by the size that gives `value_count` values.
+
+    A shape with no -1, with several, or with another size of 0 is returned as it is.
+    """
+    known_sizes = [size for size in shape if size != -1]
+    known_count = math.prod(known_sizes)
+    has_one_unknown = len(known_sizes) == len(shape) - 1
+    if not has_one_unknown or known_count <= 0:
+        return shape
+    missing_size = value_count // known_count
+    return [missing_size if size == -1 else size for size in shape]
+
+
 def _resolved_shape(given: int | Sequence[object], old: Sequence[int]) -> list[int]:
     """Returns a user's shape as integers, with its -1 filled in.
 
@@ -314,14 +343,9 @@ def _resolved_shape(given: int | Sequence[object], old: Sequence[int]) -> list[i
     """
     sizes: list[Any] = list(given) if isinstance(given, Sequence) else [given]
     if all(isinstance(size, int | torch.SymInt) or hasattr(size, "__index__") for size in sizes):
-        shape = [as_size(size) for size in sizes]
-        known_sizes = [size for size in shape if size != -1]
-        known_count = math.prod(known_sizes)
-        has_one_unknown = len(known_sizes) == len(shape) - 1
-        if has_one_unknown and known_count > 0:
-            missing_size = math.prod(old) // known_count
-            shape = [missing_size if size == -1 else size for size in shape]
-        if all(size >= 0 for size in shape) and math.prod(shape) == math.prod(old):
+        value_count = math.prod(old)
+        shape = _with_unknown_filled_in([as_size(size) for size in sizes], value_count)
+        if all(size >= 0 for size in shape) and math.prod(shape) == value_count:
             return shape
     raise ArgumentError(f"A tensor of shape {tuple(old)} cannot be reshaped to {tuple(sizes)}.")
 
@@ -357,6 +381,19 @@ def _matching_axis(
     return whole_unit_axes[0] if whole_unit_axes else None
 
 
+def _axes_between_strides(shape: Sequence[int], inner_stride: int, outer_stride: int) -> list[int]:
+    """Returns the axes that step by `inner_stride` or more, and end within `outer_stride`.
+
+    Strides are those of a contiguous tensor. Axes of size 1 are left out.
+    """
+    axes = []
+    for axis, size in enumerate(shape):
+        stride = _stride(shape, axis)
+        if stride >= inner_stride and stride * size <= outer_stride and size > 1:
+            axes.append(axis)
+    return axes
+
+
 def _axes_of_row(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> list[int] | None:
     """Returns the axes of the shape `new` that together hold one row of the shape `old`, or None.
 
@@ -371,17 +408,29 @@ def _axes_of_row(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> li
     # In a contiguous tensor, these are the steps to a row's next value and past its end.
     inner_stride = _stride(old, last)
     outer_stride = _stride(old, first) * old[first]
-    row_axes = []
-    for axis, size in enumerate(new):
-        stride = _stride(new, axis)
-        if stride >= inner_stride and stride * size <= outer_stride and size > 1:
-            row_axes.append(axis)
-    # The new axes that lie between those two strides have to cover the row exactly.
-    if not row_axes or math.prod([new[axis] for axis in row_axes]) * inner_stride != outer_stride:
+    row_axes = _axes_between_strides(new, inner_stride, outer_stride)
+    if not row_axes:
+        return None
+    row_size = math.prod([new[axis] for axis in row_axes])
+    covers_row_exactly = row_size * inner_stride == outer_stride
+    if not covers_row_exactly:
         return None
     # Packed codes still need a new axis to run along, whose size leaves every byte whole.
-    keeps_bytes_whole = _matching_axis(old, new, last, pack_size_along(q, last)) is not None
-    return row_axes if keeps_bytes_whole else None
+    packed_axis = _matching_axis(old, new, last, unit=pack_size_along(q, last))
+    return None if packed_axis is None else row_axes
+
+
+def _resizing_unit(q: QuantizedBase, axis: int, extent: int) -> int | None:
+    """Returns the fewest values along a quantized axis that hold whole blocks and whole bytes.
+
+    A reshape may change the axis's size by multiples of that. `extent` values share a scale along
+    the axis. If a block spans it, the size must not change, and the result is None.
+    """
+    if not q.scheme.block:
+        return pack_size_along(q, axis)
+    if extent == -1:
+        return None
+    return math.lcm(extent, pack_size_along(q, axis))
 
 
 def _new_quantized_axes(
@@ -393,18 +442,10 @@ def _new_quantized_axes(
     """
     if not depends_on_axis(q):  # 8-bit codes under one scale can take any axis.
         return [len(new) - 1]
-    # How many values share a scale along each axis. -1 is all of them.
     extents = block_extents_of(q)
     new_axes = []
     for axis in axes_of(q.axis):
-        # The axis may change its size by multiples of `unit`, which holds whole blocks and whole
-        # bytes. None forbids any change, for a block that spans its axis.
-        unit: int | None = None
-        if not q.scheme.block:
-            unit = pack_size_along(q, axis)
-        elif extents[axis] != -1:
-            unit = math.lcm(extents[axis], pack_size_along(q, axis))
-        match = _matching_axis(old, new, axis, unit)
+        match = _matching_axis(old, new, axis, unit=_resizing_unit(q, axis, extents[axis]))
         if match is None:
             # A scale for each row can also cover several new axes.
             return _axes_of_row(q, old, new) if q.scheme.block == (-1,) else None
@@ -439,7 +480,9 @@ def _axes_after_reshape(q: QuantizedBase, shape: Sequence[int]) -> tuple[list[in
     is_empty = 0 in old_shape
     new_axes = _new_quantized_axes(q, old_shape, new_shape)
     if new_axes is None and is_empty:  # With no values, the last axes serve as well as any.
-        new_axes = list(range(len(new_shape)))[-len(axes_of(q.axis)) :]
+        axis_count = len(axes_of(q.axis))
+        every_axis = list(range(len(new_shape)))
+        new_axes = every_axis[-axis_count:]
     if new_axes is not None:
         # Each tensor of the batch has its own scale, so some new leading axes, before the quantized
         # ones, have to count exactly these tensors.
@@ -454,51 +497,58 @@ def _axes_after_reshape(q: QuantizedBase, shape: Sequence[int]) -> tuple[list[in
     )
 
 
+def _tile_batch_dims_after_reshape(q: QuantizedBase, rank: int, batch_dims: int) -> int | None:
+    """Returns how many leading axes count matrices with tiles of their own, after a reshape.
+
+    `rank` and `batch_dims` are those of the new shape. The result is None for plain scales.
+    """
+    tile_batch_dims = tile_batch_dims_of(q)
+    if tile_batch_dims is None:
+        return None
+    if tile_batch_dims == 0:  # All rows were tiled together, and stay so within each tensor.
+        return batch_dims
+    return max(rank - 2, batch_dims)  # Each matrix had its own tiles, and each will.
+
+
+def _reshaped_field(tensor: Tensor | None, sizes: Sequence[int], is_empty: bool) -> Tensor | None:
+    """Returns codes or scales in the shape `sizes`, or None for a field that the tensor lacks.
+
+    A tensor that `is_empty` may have another number of scales in its new shape, so it gets ones.
+    """
+    if tensor is None:
+        return None
+    if is_empty:
+        return as_bytes(tensor).new_ones(sizes).view(tensor.dtype)
+    return as_bytes(tensor).reshape(sizes).view(tensor.dtype)
+
+
 def reshaped_sharing_codes(q: Quantized, shape: Sequence[int]) -> Quantized:
     """Returns `q` in another shape, for internal use: it may share the codes but not the scales.
 
     It raises if the new shape would split blocks or bytes, or join values with different scales.
-
-    Two counts of leading axes carry over to the new shape. `batch_dims` counts those with a
-    tensor-level scale for each index. `tile_batch_dims` counts those with a set of swizzled tiles
-    for each index, and is never the smaller.
     """
     if tuple(shape) == tuple(q.shape):
         return q
-    q = with_row_blocks(q)  # A vector's 2-D blocks become 1-D, so that they span no new axis.
-    new_axes, batch_dims = _axes_after_reshape(q, shape)
+    source = with_row_blocks(q)  # A vector's 2-D blocks become 1-D, so that they span no new axis.
+    new_axes, batch_dims = _axes_after_reshape(source, shape)
     new_shape = tuple(shape) or (1,)  # A scalar is held as a vector.
-    is_empty = 0 in (q.shape or (1,))
+    tile_batch_dims = _tile_batch_dims_after_reshape(source, len(new_shape), batch_dims)
+    layout = layout_of(new_shape, source.scheme, as_axis(new_axes), batch_dims, tile_batch_dims)
 
-    tile_batch_dims = None  # It stays None for plain scales.
-    if q.swizzled:
-        # If each matrix had its own tiles, each will: all axes but the last two count matrices. If
-        # all rows were tiled together, they stay so within each tensor of the batch.
-        has_tiles_for_each_matrix = bool(tile_batch_dims_of(q))
-        tile_batch_dims = (
-            max(len(new_shape) - 2, batch_dims) if has_tiles_for_each_matrix else batch_dims
-        )
-    layout = layout_of(new_shape, q.scheme, as_axis(new_axes), batch_dims, tile_batch_dims)
-    source = q  # The gradient goes to this one, as `q` may be replaced below.
-    if q.swizzled and not _keeps_tiles(q, layout, new_axes):
-        q = with_plain_scales(q)  # They are reshaped as a plain grid, and swizzled again below.
-
-    def to_shape(sizes: Sequence[int]) -> Callable[[Tensor], Tensor]:
-        # An empty tensor may have another number of scales in its new shape.
-        return lambda tensor: tensor.new_ones(sizes) if is_empty else tensor.reshape(sizes)
-
-    # The layout has the new shapes of the packed codes, of the scales and of the plain grid.
-    result = q._with(
-        data=map_as_bytes(q.data, to_shape(layout.data)),
-        scale=map_as_bytes(q.scale, to_shape(layout.scale_shape(q.swizzled))),
-        zero_point=map_as_bytes(q.zero_point, to_shape(layout.grid)),
-        global_scale=map_as_bytes(q.global_scale, to_shape(new_shape[:batch_dims])),
+    # Tiles that do not fit the new layout are reshaped as a plain grid, and swizzled again below.
+    needs_new_tiles = source.swizzled and not _keeps_tiles(source, layout, new_axes)
+    old = with_plain_scales(source) if needs_new_tiles else source
+    is_empty = 0 in (source.shape or (1,))
+    result = old._with(
+        data=_reshaped_field(old.data, layout.data, is_empty),
+        scale=_reshaped_field(old.scale, layout.scale_shape(old.swizzled), is_empty),
+        zero_point=_reshaped_field(old.zero_point, layout.grid, is_empty),
+        global_scale=_reshaped_field(old.global_scale, new_shape[:batch_dims], is_empty),
         shape=torch.Size(shape),
         axis=as_axis(new_axes),
     )
-    # `packed_in_order` copies packed codes if they are no longer adjacent along their axis.
-    # `with_scale_tiles` swizzles any scales that were made plain above.
-    result = with_scale_tiles(packed_in_order(result), tile_batch_dims)
+    result = packed_in_order(result)
+    result = with_scale_tiles(result, tile_batch_dims)
     return result._with_proxy([source], lambda proxy: proxy.reshape(shape))
 
 

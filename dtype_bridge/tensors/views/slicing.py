@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from types import EllipsisType, NoneType
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -33,6 +33,15 @@ from dtype_bridge.tensors.views.shapes import (
 
 class IndexOutOfRangeError(ArgumentError, IndexError):
     """As an IndexError, it also ends a loop over the first axis."""
+
+
+class _Cut(NamedTuple):
+    """The slice `start:stop:step` of the values along the axis `dim`."""
+
+    dim: int
+    start: int
+    stop: int
+    step: int = 1
 
 
 def normalize_dim(dim: int, rank: int) -> int:
@@ -80,6 +89,7 @@ def _marking_shared(part: Quantized, dim: int, has_whole_blocks: bool) -> Quanti
 
 
 def _resized(shape: Sequence[int], dim: int, size: int) -> torch.Size:
+    """Returns the shape with this `size` along `dim`."""
     return torch.Size([size if axis == dim else old for axis, old in enumerate(shape)])
 
 
@@ -91,73 +101,113 @@ def _slicer(dim: int, start: int, stop: int | None, step: int = 1) -> Callable[[
     return lambda tensor: torch.ops.aten.slice.Tensor(tensor, dim, start, stop, step)
 
 
-def _sliced_tiles(q: QuantizedBase, dim: int, start: int, stop: int, step: int) -> Tensor | None:
-    """Returns the swizzled scales of a slice as a view of the tiles, or None if no view fits.
+def _code_slicer(q: QuantizedBase, cut: _Cut, codes_per_pack: int) -> Callable[[Tensor], Tensor]:
+    """Returns a function that takes the cut from `q.data`, which counts packed codes in bytes."""
+    if codes_per_pack == 1:
+        return _slicer(cut.dim, cut.start, cut.stop, cut.step)
+    bits = format_of(q.scheme.element).bits
+    return _slicer(cut.dim, packed_bytes(cut.start, bits), packed_bytes(cut.stop, bits))
 
-    The slice is `start:stop:step` of the values along `dim`. A view fits if that takes whole
-    matrices, or consecutive rows whose ends fall between tiles or at the matrix's end.
+
+def _grid_slicer(cut: _Cut, extent: int) -> Callable[[Tensor], Tensor]:
+    """Returns a function that takes, from a grid of scales, the blocks that the cut touches.
+
+    Along the cut's axis, `extent` values share a scale. -1 is all of them.
     """
-    layout = q._layout()
-    tiles = q.scale
-    kernel_dim = layout.order.index(dim)  # Its place once the quantized axis is moved last.
-    tiled_batch_rank = tiles.dim() - 1  # The tiles are [*batch, bytes].
-    if kernel_dim < tiled_batch_rank:  # It takes whole matrices.
-        return _slicer(kernel_dim, start, stop, step)(tiles)
-    # Within a matrix, only consecutive rows can be a view. For [A, B, K] tiled as A x B rows,
-    # that is a slice of A with step 1.
-    is_outermost_row_axis = dim != q.axis and kernel_dim == tiled_batch_rank
-    if not is_outermost_row_axis or step > 1:
+    if extent == -1:
+        return _slicer(cut.dim, 0, None)
+    if extent == 1:
+        return _slicer(cut.dim, cut.start, cut.stop, cut.step)
+    return _slicer(cut.dim, cut.start // extent, ceil_div(cut.stop, extent))
+
+
+def _tiles_of_rows(tiles: Tensor, first_row: int, end_row: int, row_count: int) -> Tensor | None:
+    """Returns a view of the tiles that hold the rows `first_row:end_row` of each matrix.
+
+    `tiles` is [*batch, bytes], for matrices of `row_count` rows. The result is None unless the rows
+    start at the edge of a tile, and end at one or with the matrix.
+    """
+    if first_row % TILE_ROWS != 0:
         return None
-    # In that example, each index of A stands for B rows.
-    rows_per_index = layout.rows // max(q.shape[dim], 1)
-    first_row = start * rows_per_index
-    end_row = stop * rows_per_index
-    # A view has to start at the edge of a tile, and to end at one or with the last row.
-    if first_row % TILE_ROWS or (end_row % TILE_ROWS and end_row < layout.rows):
+    if end_row % TILE_ROWS != 0 and end_row < row_count:
         return None
     # A band is the tiles that lie side by side. They are adjacent in memory.
-    band_bytes = tiles.shape[-1] // max(ceil_div(layout.rows, TILE_ROWS), 1)
+    band_count = max(ceil_div(row_count, TILE_ROWS), 1)
+    band_bytes = tiles.shape[-1] // band_count
     first_band = first_row // TILE_ROWS
     end_band = ceil_div(end_row, TILE_ROWS)
     return tiles[..., first_band * band_bytes : end_band * band_bytes]
 
 
-def _check_cut(
-    q: QuantizedBase, dim: int, extent: int, pack: int, start: int, stop: int, step: int
-) -> None:
-    """Refuses a slice whose blocks would start elsewhere than they do in `q`, or a split byte.
+def _view_of_tiles(q: QuantizedBase, cut: _Cut) -> Tensor | None:
+    """Returns the swizzled scales of a cut as a view of the tiles, or None if no view fits.
 
-    Along `dim`, `extent` values share a scale (-1 is all of them), and `pack` codes fill whole
-    bytes.
+    A view fits if the cut takes whole matrices, or consecutive rows that fill whole tiles.
     """
-    splits_blocks = False
-    if extent > 1:
-        # A slice within one block keeps its scale. Any other has to start where a block does.
-        is_in_one_block = start // extent == (stop - 1) // extent
-        splits_blocks = not is_in_one_block and (step > 1 or start % extent != 0)
-    splits_bytes = False
-    if pack > 1:
-        # Both ends have to fall between packs, but `stop` may also be the end of the axis.
-        splits_bytes = step > 1 or start % pack != 0 or (stop % pack != 0 and stop < q.shape[dim])
-    if splits_blocks or splits_bytes:
-        units = f"blocks of {extent}" if splits_blocks else f"packs of {pack} codes"
-        cut = f"{start}:{stop}:{step}" if step > 1 else f"{start}:{stop}"
-        raise ArgumentError(
-            f"Along axis {dim}, {q.scheme} has {units}, which the cut {cut} would split. "
-            f"Cut at multiples of {math.lcm(extent, pack)}. {WAY_OUT}"
-        )
+    layout = q._layout()
+    tiles = q.scale  # [*batch, bytes]
+    tile_batch_dims = tiles.dim() - 1
+    kernel_dim = layout.order.index(cut.dim)  # Its place once the quantized axis is moved last.
+    takes_whole_matrices = kernel_dim < tile_batch_dims
+    if takes_whole_matrices:
+        return _slicer(kernel_dim, cut.start, cut.stop, cut.step)(tiles)
+    # For [A, B, K] tiled as A x B rows, only a slice of A with step 1 takes consecutive rows.
+    is_outermost_row_axis = cut.dim != q.axis and kernel_dim == tile_batch_dims
+    if not is_outermost_row_axis or cut.step > 1:
+        return None
+    rows_per_index = layout.rows // max(q.shape[cut.dim], 1)  # B, in that example.
+    return _tiles_of_rows(
+        tiles,
+        first_row=cut.start * rows_per_index,
+        end_row=cut.stop * rows_per_index,
+        row_count=layout.rows,
+    )
 
 
-def _takes_whole_blocks(size: int, extent: int, start: int, stop: int, step: int) -> bool:
-    """Returns whether no value outside the slice shares a block with one inside.
+def _splits_blocks(cut: _Cut, extent: int) -> bool:
+    """Returns whether the cut's blocks of `extent` values would start elsewhere than before."""
+    if extent <= 1:  # Each value has its own scale, or with -1 the whole axis has one.
+        return False
+    is_in_one_block = cut.start // extent == (cut.stop - 1) // extent
+    if is_in_one_block:  # It keeps that block's scale.
+        return False
+    return cut.step > 1 or cut.start % extent != 0
+
+
+def _splits_packs(cut: _Cut, codes_per_pack: int, size: int) -> bool:
+    """Returns whether the cut takes only a part of some pack, on an axis of `size` values."""
+    if codes_per_pack == 1:
+        return False
+    if cut.step > 1 or cut.start % codes_per_pack != 0:
+        return True
+    return cut.stop % codes_per_pack != 0 and cut.stop < size  # The last pack may be partly filled.
+
+
+def _check_cut(q: QuantizedBase, cut: _Cut, extent: int, codes_per_pack: int) -> None:
+    """Refuses a cut that would split blocks of `extent` values, or packs of codes."""
+    if _splits_blocks(cut, extent):
+        units = f"blocks of {extent}"
+    elif _splits_packs(cut, codes_per_pack, q.shape[cut.dim]):
+        units = f"packs of {codes_per_pack} codes"
+    else:
+        return
+    bounds = f"{cut.start}:{cut.stop}:{cut.step}" if cut.step > 1 else f"{cut.start}:{cut.stop}"
+    raise ArgumentError(
+        f"Along axis {cut.dim}, {q.scheme} has {units}, which the cut {bounds} would split. "
+        f"Cut at multiples of {math.lcm(extent, codes_per_pack)}. {WAY_OUT}"
+    )
+
+
+def _takes_whole_blocks(cut: _Cut, extent: int, size: int) -> bool:
+    """Returns whether no value outside the cut shares a block with one inside.
 
     The axis has `size` values, in blocks of `extent`. An extent of -1 is the whole axis.
     """
     if extent == 1:
         return True
-    if extent == -1 or step > 1:
+    if extent == -1 or cut.step > 1:
         return False
-    return start % extent == 0 and (stop % extent == 0 or stop == size)
+    return cut.start % extent == 0 and (cut.stop % extent == 0 or cut.stop == size)
 
 
 def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quantized:
@@ -173,38 +223,31 @@ def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quan
     # A slice of one value, such as 4:9:8, becomes 4:5, and an empty one 0:0. Otherwise the check
     # below could refuse a step or a start that makes no difference.
     if new_size == 1:
-        stop = start + 1
-        step = 1
+        cut = _Cut(dim, start, start + 1)
     elif new_size == 0:
-        start = stop = 0
-        step = 1
+        cut = _Cut(dim, 0, 0)
+    else:
+        cut = _Cut(dim, start, stop, step)
     extent = block_extents_of(q)[dim]  # How many values share a scale. -1 is all of them.
-    codes_per_pack = pack_size_along(q, dim)  # How many codes fill whole bytes.
-    _check_cut(q, dim, extent, codes_per_pack, start, stop, step)
+    codes_per_pack = pack_size_along(q, dim)
+    _check_cut(q, cut, extent, codes_per_pack)
 
-    # Swizzled scales are cut as a view if they can be. If not, the slice is taken with plain
-    # scales, and swizzled again as a copy.
-    tiles = _sliced_tiles(q, dim, start, stop, step) if q.swizzled else None
+    tiles = _view_of_tiles(q, cut) if q.swizzled else None
     if q.swizzled and tiles is None:
-        plain_part = sliced(shapes.with_plain_scales(q), dim, start, stop, step)
+        # The tiles have no such view, so plain scales are cut, and swizzled again as a copy.
+        plain_part = sliced(shapes.with_plain_scales(q), dim, cut.start, cut.stop, cut.step)
         return shapes.read_only_copy(plain_part, shapes.tile_batch_dims_of(q))
 
-    # Values, codes and scales take the same slice, unless packing or blocks change its units.
-    slice_values = slice_codes = slice_grid = _slicer(dim, start, stop, step)
-    if codes_per_pack > 1:
-        bits = format_of(q.scheme.element).bits
-        slice_codes = _slicer(dim, packed_bytes(start, bits), packed_bytes(stop, bits))
-    if extent == -1:
-        slice_grid = _slicer(dim, 0, None)
-    elif extent > 1:
-        slice_grid = _slicer(dim, start // extent, ceil_div(stop, extent))
-    part = _map_along(q, dim, slice_codes, slice_grid)
-    scale = part.scale if tiles is None else tiles
+    part = _map_along(
+        q,
+        dim,
+        change_codes=_code_slicer(q, cut, codes_per_pack),
+        change_grid=_grid_slicer(cut, extent),
+    )
+    scale = tiles if tiles is not None else part.scale
     part = part._with(shape=_resized(q.shape, dim, new_size), scale=scale)
-    part = part._with_proxy([q], slice_values)
-    # Scales that also serve values outside the slice are marked, so that `copy_` keeps them.
-    has_whole_blocks = _takes_whole_blocks(size, extent, start, stop, step)
-    return _marking_shared(part, dim, has_whole_blocks)
+    part = part._with_proxy([q], _slicer(dim, cut.start, cut.stop, cut.step))
+    return _marking_shared(part, dim, has_whole_blocks=_takes_whole_blocks(cut, extent, size))
 
 
 def _check_single_indexes(q: QuantizedBase, dim: int, keeps_axis: bool) -> None:
@@ -235,37 +278,44 @@ def _without_blocks_along(q: Quantized, dim: int) -> Quantized:
     return q._with(scheme=with_block(q.scheme, q.scheme.block[kept]), axis=axes[kept])
 
 
+def _squeezed_tiles(q: QuantizedBase, dim: int) -> Tensor:
+    """Returns the swizzled scales of `q` for values that lose the axis `dim`, of size 1.
+
+    The tiles are [*batch, bytes], and change only if `dim` is one of those batch axes.
+    """
+    tile_batch_dims = q.scale.dim() - 1
+    kernel_dim = q._layout().order.index(dim)  # Its place once the quantized axis is moved last.
+    return q.scale.squeeze(kernel_dim) if kernel_dim < tile_batch_dims else q.scale
+
+
+def _axes_after_squeeze(q: QuantizedBase, dim: int) -> list[int]:
+    """Returns the quantized axes of `q` without the axis `dim`, or the last if none is left."""
+    other_axes = [axis for axis in axes_of(q.axis) if axis != dim]
+    if not other_axes:
+        new_rank = q.ndim - 1
+        return [max(new_rank - 1, 0)]
+    return [axis - 1 if axis > dim else axis for axis in other_axes]
+
+
 def _squeezed(q: Quantized, dim: int) -> Quantized:
     """Removes the axis `dim`, of size 1. If that changes which rows share tiles, it copies."""
 
     def squeeze(tensor: Tensor) -> Tensor:
         return tensor.squeeze(dim)
 
-    # This squeezes the codes and the plain grids of scales. Swizzled scales follow below.
-    result = _map_along(q, dim, squeeze, squeeze)
-    scale = result.scale
-    # Swizzled scales are [*batch, bytes]. This is the rank of that batch, or None if plain.
-    tile_batch_dims = shapes.tile_batch_dims_of(q)
-    if tile_batch_dims is not None:
-        kernel_dim = q._layout().order.index(dim)  # Its place with the quantized axis moved last.
-        if kernel_dim < tile_batch_dims:  # It is one of the tiles' batch axes.
-            scale = scale.squeeze(kernel_dim)
-    shape = torch.Size([*q.shape[:dim], *q.shape[dim + 1 :]])
-    axes = [axis - 1 if axis > dim else axis for axis in axes_of(q.axis) if axis != dim]
-    # If the quantized axis itself is removed, the last one takes its place.
-    last_axis = max(len(shape) - 1, 0)
+    result = _map_along(q, dim, change_codes=squeeze, change_grid=squeeze)
     result = result._with(
         data=torch.atleast_1d(result.data),  # A scalar's code is held as a vector.
-        scale=scale,
-        shape=shape,
-        axis=as_axis(axes or [last_axis]),
+        scale=_squeezed_tiles(q, dim) if q.swizzled else result.scale,
+        shape=torch.Size([*q.shape[:dim], *q.shape[dim + 1 :]]),
+        axis=as_axis(_axes_after_squeeze(q, dim)),
     )
-    if tile_batch_dims is not None:
-        most_tile_batch_dims = max(result.ndim - 2, result.batch_dims)
-        new_tile_batch_dims = scale.dim() - 1
+    if q.swizzled:
         # [E, 1, K] has tiles for each of E matrices, but [E, K] is one matrix and needs new tiles.
-        if new_tile_batch_dims > most_tile_batch_dims:
-            result = shapes.read_only_copy(result, tile_batch_dims)
+        tile_batch_dims = result.scale.dim() - 1
+        most_tile_batch_dims = max(result.ndim - 2, result.batch_dims)
+        if tile_batch_dims > most_tile_batch_dims:
+            result = shapes.read_only_copy(result, shapes.tile_batch_dims_of(q))
     return result._with_proxy([q], squeeze)
 
 
@@ -298,6 +348,9 @@ def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
     def select_values(values: Tensor) -> Tensor:
         return values.index_select(dim, indexes)
 
+    def select_codes(codes: Tensor) -> Tensor:
+        return map_as_bytes(codes, select_values)
+
     def select_scales(grid: Tensor) -> Tensor:
         # One scale still covers the whole axis, unless 2-D blocks were relabelled as 1-D above.
         if extent == -1 and plain.scheme == q.scheme:
@@ -306,8 +359,7 @@ def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
         block_indexes = indexes if extent == 1 else indexes // block_size
         return map_as_bytes(grid, lambda scales: scales.index_select(dim, block_indexes))
 
-    # The first function selects from the codes, and the second from each grid with this axis.
-    part = _map_along(plain, dim, lambda codes: map_as_bytes(codes, select_values), select_scales)
+    part = _map_along(plain, dim, change_codes=select_codes, change_grid=select_scales)
     part = part._with(shape=_resized(q.shape, dim, indexes.shape[0]), _links=None)
     part = shapes.packed_in_order(part)  # index_select may have changed the strides.
     part = shapes.with_scale_tiles(part, shapes.tile_batch_dims_of(q))  # Swizzled as `q` is.
@@ -320,11 +372,23 @@ def _unsqueezed_tiles(q: QuantizedBase, dim: int, own_scale: bool) -> Tensor:
     They gain an axis only if the new one joins their batch axes. `own_scale` makes it join them if
     it comes right after the last. A new axis among the rows changes nothing.
     """
-    tiled_batch_rank = q.scale.dim() - 1  # The tiles are [*batch, bytes].
+    tile_batch_dims = q.scale.dim() - 1  # The tiles are [*batch, bytes].
     # The tiles' axes leave out the quantized axis, so a place after it counts one less.
     kernel_dim = dim - 1 if dim > axes_of(q.axis)[0] else dim
-    is_batch_axis = kernel_dim < tiled_batch_rank or (own_scale and kernel_dim == tiled_batch_rank)
+    is_batch_axis = kernel_dim < tile_batch_dims or (own_scale and kernel_dim == tile_batch_dims)
     return q.scale.unsqueeze(kernel_dim) if is_batch_axis else q.scale
+
+
+def _unsqueezed_scales(q: QuantizedBase, name: str, dim: int, own_scale: bool) -> Tensor:
+    """Returns the field `name` of `q`, such as "scale", for values that gain an axis at `dim`."""
+    scales: Tensor = getattr(q, name)
+    if name in tensor_level_fields(q.scheme):  # It has only the batch axes.
+        is_batch_axis = dim < q.batch_dims or (own_scale and dim == q.batch_dims)
+        return scales.unsqueeze(dim) if is_batch_axis else scales
+    if q.swizzled and name == "scale":
+        return _unsqueezed_tiles(q, dim, own_scale)
+    # It is a grid with one entry for each block. That of a scalar has one axis already.
+    return scales.unsqueeze(dim) if q.ndim else scales
 
 
 def unsqueezed(q: Quantized, dim: int, own_scale: bool = False) -> Quantized:
@@ -333,21 +397,11 @@ def unsqueezed(q: Quantized, dim: int, own_scale: bool = False) -> Quantized:
     The tensor-level scales gain that axis too if it lies among the `batch_dims`. `own_scale`
     extends this to an axis right after those, so that each part of a stack can keep its own scale.
     """
-    is_batch_axis = dim < q.batch_dims or (own_scale and dim == q.batch_dims)
     changes: dict[str, object] = {}
     for name in SCALE_FIELDS:
-        scales = getattr(q, name)
-        if scales is None:
-            continue
-        # A tensor-level scale has only the batch axes.
-        if name in tensor_level_fields(q.scheme):
-            if is_batch_axis:
-                changes[name] = scales.unsqueeze(dim)
-        elif q.swizzled and name == "scale":
-            changes[name] = _unsqueezed_tiles(q, dim, own_scale)
-        elif q.ndim:  # A grid with one entry for each block.
-            changes[name] = scales.unsqueeze(dim)
-    if q.ndim:  # The codes and block scales of a scalar have one axis already.
+        if getattr(q, name) is not None:
+            changes[name] = _unsqueezed_scales(q, name, dim, own_scale)
+    if q.ndim:  # The code of a scalar has one axis already.
         changes["data"] = q.data.unsqueeze(dim)
         changes["axis"] = as_axis([axis + 1 if axis >= dim else axis for axis in axes_of(q.axis)])
     shape = torch.Size([*q.shape[:dim], 1, *q.shape[dim:]])
@@ -383,6 +437,7 @@ def _is_integer(item: object) -> bool:
 
 
 def _is_array(item: object) -> bool:
+    """Returns whether an item of an index can hold several indexes, or a mask."""
     return isinstance(item, Tensor | list | range) or hasattr(item, "__array__")
 
 
@@ -413,20 +468,34 @@ def _with_slice(q: Quantized, dim: int, item: slice) -> Quantized:
     return sliced(q, dim, start, stop, operator.index(item.step or 1))
 
 
+def _count_unnamed_axes(q: QuantizedBase, items: Sequence[object]) -> int:
+    """Returns how many axes of `q` the items of an index leave out, or to their ellipsis.
+
+    It raises if they name more axes than `q` has, or hold several ellipses.
+    """
+    # `item is None` would make torch.compile specialize on a slice's bounds, so isinstance is used.
+    axis_items = [item for item in items if not isinstance(item, NoneType | EllipsisType)]
+    ellipses = [item for item in items if isinstance(item, EllipsisType)]
+    if len(axis_items) > q.ndim or len(ellipses) > 1:
+        raise IndexOutOfRangeError(f"There are too many indexes for shape {tuple(q.shape)}.")
+    return q.ndim - len(axis_items)
+
+
+def _copy_at_indexes(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
+    """Returns a copy of the entries at `indexes`, whose shape takes the place of the axis `dim`."""
+    entries = gathered(q, dim, indexes.reshape(-1))
+    copy = shapes.cloned(entries)  # `gathered` may share scales with `q`.
+    shape = (*q.shape[:dim], *indexes.shape, *q.shape[dim + 1 :])
+    return shapes.reshaped_sharing_codes(copy, shape)
+
+
 def indexed(q: Quantized, index: Any) -> Quantized:
     """Returns `q[index]`, for integers, slices, None, an ellipsis and at most one array.
 
     The result is a view where the scales allow one. With an array, it is always a copy.
     """
     items = list(index) if isinstance(index, tuple) else [index]
-    # `item is None` would make torch.compile specialize on a slice's bounds, so isinstance is used.
-    named_axis_count = len(
-        [item for item in items if not isinstance(item, NoneType | EllipsisType)]
-    )
-    ellipsis_count = len([item for item in items if isinstance(item, EllipsisType)])
-    if named_axis_count > q.ndim or ellipsis_count > 1:
-        raise IndexOutOfRangeError(f"There are too many indexes for shape {tuple(q.shape)}.")
-    unnamed_axis_count = q.ndim - named_axis_count
+    unnamed_axis_count = _count_unnamed_axes(q, items)
     dim = 0  # The axis that the next item applies to.
     array_dim = 0
     array: Tensor | None = None  # It is applied last, so that only what is left gets copied.
@@ -451,12 +520,7 @@ def indexed(q: Quantized, index: Any) -> Quantized:
             )
     if array is None:
         return q
-    # The entries are gathered along one axis, which then takes the shape of the array. They are
-    # cloned because `gathered` may share scales with `q`.
-    part = shapes.cloned(gathered(q, array_dim, array.reshape(-1)))
-    return shapes.reshaped_sharing_codes(
-        part, (*q.shape[:array_dim], *array.shape, *q.shape[array_dim + 1 :])
-    )
+    return _copy_at_indexes(q, array_dim, array)
 
 
 def gives_view(index: object) -> bool:
@@ -481,20 +545,26 @@ def _part_sizes(sizes: int | Sequence[int], size: int, dim: int) -> Sequence[int
     return sizes
 
 
+def _has_view(q: QuantizedBase, cut: _Cut) -> bool:
+    """Returns whether the scales of a cut with step 1 can be a view of those of `q`."""
+    if not q.swizzled:
+        return True
+    takes_whole_axis = cut.stop - cut.start == q.shape[cut.dim]
+    return takes_whole_axis or _view_of_tiles(q, cut) is not None
+
+
 def split(q: Quantized, sizes: int | Sequence[int], dim: int) -> tuple[Quantized, ...]:
     """Cuts `q` into parts along `dim`, as `torch.split` does.
 
     A part is a view, unless it cuts through swizzled tiles. Then it is a read-only copy.
     """
     dim = normalize_dim(dim, q.ndim)
-    size = q.shape[dim]
-    edges = [0, *itertools.accumulate(_part_sizes(sizes, size, dim))]
+    part_sizes = _part_sizes(sizes, q.shape[dim], dim)
+    edges = [0, *itertools.accumulate(part_sizes)]
     unswizzled: Quantized | None = None  # Made once, and not for each part that needs it.
     parts = []
     for start, stop in itertools.pairwise(edges):
-        is_part_of_swizzled = q.swizzled and stop - start != size
-        has_view = not is_part_of_swizzled or _sliced_tiles(q, dim, start, stop, step=1) is not None
-        if has_view:
+        if _has_view(q, _Cut(dim, start, stop)):
             parts.append(sliced(q, dim, start, stop))
             continue
         if unswizzled is None:

@@ -14,13 +14,7 @@ from torch import Tensor
 from dtype_bridge._compat.torch import assert_without_waiting
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.tensors import gradients
-from dtype_bridge.tensors.base import (
-    Links,
-    Quantized,
-    QuantizedBase,
-    tensor_level_fields,
-    tensor_names,
-)
+from dtype_bridge.tensors.base import Quantized, QuantizedBase, tensor_level_fields, tensor_names
 from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.scaling import ScaleOptions, scaled_and_rounded
 from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of, with_trailing_axes
@@ -51,6 +45,23 @@ def _would_be_clipped(values: Tensor, quantize: Callable[[Tensor], QuantizedBase
     return (is_outside & values.isfinite()).any()
 
 
+def _kept_scale_sentence(field: str) -> str:
+    """Returns how the messages about a shared scale begin."""
+    return f"This view keeps the {field} that it shares with the rest of its tensor"
+
+
+def _warn_if_coarse(result: QuantizedBase, values: Tensor, field: str) -> None:
+    """Warns if `result` is far from the float32 `values`, under the shared scale named `field`."""
+    error = (result.dequantize(torch.float32) - values).abs().max()
+    largest = values.abs().max()
+    if error > largest / _WARNING_DIVISOR:
+        warnings.warn(
+            f"{_kept_scale_sentence(field)}. Under it, these values of up to {largest:.3g} are off "
+            f"by up to {error:.3g}.",
+            stacklevel=5,  # The caller of copy_.
+        )
+
+
 def _quantized_like(q: Quantized, x: Tensor, shared_fields: tuple[str, ...]) -> Quantized:
     """Returns `x` quantized in the scheme of `q`, reusing the scales that `q` may not change.
 
@@ -59,7 +70,8 @@ def _quantized_like(q: Quantized, x: Tensor, shared_fields: tuple[str, ...]) -> 
     """
     check_tensor(x, "other")
     unswizzled = shapes.with_plain_scales(q)
-    options = ScaleOptions(**{name: getattr(unswizzled, name) for name in shared_fields})
+    kept_scales = {name: getattr(unswizzled, name) for name in shared_fields}
+    options = ScaleOptions(**kept_scales)
 
     def quantized(values: Tensor) -> Quantized:
         return scaled_and_rounded(type(q), values, q.scheme, q.axis, q.batch_dims, options)
@@ -69,10 +81,10 @@ def _quantized_like(q: Quantized, x: Tensor, shared_fields: tuple[str, ...]) -> 
         return result
     values = x.detach().to(q.device, torch.float32)
     field = shared_fields[0]  # The messages name only the first.
-    intro = f"This view keeps the {field} that it shares with the rest of its tensor"
     refusal = (
-        f"{intro}, and under it the new values would be clipped. Quantize the whole tensor again, "
-        f"or to clip on purpose, write quantize(x, q.scheme, q.axis, {field}=view.{field})."
+        f"{_kept_scale_sentence(field)}, and under it the new values would be clipped. Quantize "
+        "the whole tensor again, or to clip on purpose, write "
+        f"quantize(x, q.scheme, q.axis, {field}=view.{field})."
     )
     is_clipped = _would_be_clipped(values, quantized)
     can_read_without_sync = values.is_cpu and backends.is_eager(values)
@@ -82,13 +94,7 @@ def _quantized_like(q: Quantized, x: Tensor, shared_fields: tuple[str, ...]) -> 
         return result
     if is_clipped:
         raise ArgumentError(refusal)
-    error = (result.dequantize(torch.float32) - values).abs().max()
-    largest = values.abs().max()
-    if error > largest / _WARNING_DIVISOR:
-        warnings.warn(
-            f"{intro}. Under it, these values of up to {largest:.3g} are off by up to {error:.3g}.",
-            stacklevel=4,  # The caller of copy_.
-        )
+    _warn_if_coarse(result, values, field)
     return result
 
 
@@ -169,33 +175,36 @@ def _check_writable(q: QuantizedBase) -> None:
         )
 
 
-def overwrite(q: QuantizedBase, other: QuantizedBase | Tensor) -> None:
-    """Writes `other` to the memory of `q`. Everything is checked before anything is written.
-
-    A plain tensor is quantized first. Outside torch.compile, the gradient of `q` then reaches
-    `other` and no longer the old values.
-    """
-    # This refuses a read-only copy, and a part of a tensor whose gradient is being recorded.
-    _check_writable(q)
-    links = q._links or Links()
-    if getattr(other, "shape", None) != q.shape:
-        shape = getattr(other, "shape", type(other).__name__)
-        raise ArgumentError(f"copy_ needs a tensor of shape {tuple(q.shape)}, not {shape}.")
-    if not isinstance(other, QuantizedBase):
-        other = _quantized_like(q, other, links.shared)
-    # It gets the device of `q`, and scales of the same shapes.
-    other = _laid_out_like(q, other)
-    # These scales also serve values outside this view, so they are compared and not written.
-    for name in links.shared:
+def _check_shared_scales(q: QuantizedBase, other: QuantizedBase, names: tuple[str, ...]) -> None:
+    """Refuses an `other` that differs from `q` in a scale that also serves values outside `q`."""
+    for name in names:
         message = (
             f"This view shares its {name} with the rest of its tensor, and the new one differs. "
             f"Pass the unquantized values, which are then quantized with the old {name}."
         )
         require_equal(getattr(q, name), [getattr(other, name)], message)
 
-    names = [name for name in tensor_names(q.scheme) if name not in links.shared]
-    targets = [getattr(q, name) for name in names]
-    sources = [getattr(other, name) for name in names]
+
+def overwrite(q: QuantizedBase, other: QuantizedBase | Tensor) -> None:
+    """Writes `other` to the memory of `q`. Everything is checked before anything is written.
+
+    A plain tensor is quantized first. Outside torch.compile, the gradient of `q` then reaches
+    `other` and no longer the old values.
+    """
+    _check_writable(q)
+    if getattr(other, "shape", None) != q.shape:
+        shape = getattr(other, "shape", type(other).__name__)
+        raise ArgumentError(f"copy_ needs a tensor of shape {tuple(q.shape)}, not {shape}.")
+    # These scales also serve values outside this view, so they are compared and not written.
+    shared_fields = q._links.shared if q._links else ()
+    if not isinstance(other, QuantizedBase):
+        other = _quantized_like(q, other, shared_fields)
+    other = _laid_out_like(q, other)
+    _check_shared_scales(q, other, shared_fields)
+
+    written_fields = [name for name in tensor_names(q.scheme) if name not in shared_fields]
+    targets = [getattr(q, name) for name in written_fields]
+    sources = [getattr(other, name) for name in written_fields]
     if torch.compiler.is_compiling():
         for target, source in zip(targets, sources, strict=True):
             as_bytes(target).copy_(as_bytes(source))
