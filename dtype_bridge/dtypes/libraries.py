@@ -42,12 +42,12 @@ def _attributes(rows: Mapping[str, str], *owners: object) -> Table:
     `rows` maps format names to attribute names, such as "float16" to "HALF". One that no owner has
     is left out. Of several owners that have it, the last wins.
     """
-    return {
-        name: getattr(owner, theirs)
-        for name, theirs in rows.items()
-        for owner in owners
-        if hasattr(owner, theirs)
-    }
+    types: Table = {}
+    for name, theirs in rows.items():
+        for owner in owners:
+            if hasattr(owner, theirs):
+                types[name] = getattr(owner, theirs)
+    return types
 
 
 def _imported(
@@ -106,8 +106,7 @@ class Code(enum.IntEnum):
 def _enumerated(title: str, enum_name: str, rows: Mapping[str, tuple[str, int]]) -> Library:
     """Describes a library whose types are C enumerators.
 
-    `rows` maps each format name to an enumerator's name and number, such as "float32" to ("FLOAT",
-    1).
+    `rows` maps each format name to an enumerator's name and number: {"float32": ("FLOAT", 1)}.
     """
 
     def build() -> Table:
@@ -171,6 +170,7 @@ LIBRARIES = {
 
 
 def _numpy_scalar_name(scalar: type) -> str:
+    """Returns the name of the dtype of a NumPy scalar class, such as numpy.float32."""
     return _numpy_name(sys.modules["numpy"].dtype(scalar))
 
 

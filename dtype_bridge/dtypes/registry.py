@@ -54,17 +54,28 @@ def clean(name: str) -> str:
     return name
 
 
-_NAMES_BY_LIBRARY = {
-    key: {clean(theirs): name for name, theirs in library.names.items()}
-    | FALSE_FRIENDS.get(key, {})
-    for key, library in LIBRARIES.items()
-}
-# Our own names come last and so win: "int1" is a one-bit integer, though Triton's is a bool.
-_NAMES = (
-    {theirs: name for rows in _NAMES_BY_LIBRARY.values() for theirs, name in rows.items()}
-    | {alias: name for name, aliases in ALIASES.items() for alias in aliases.split()}
-    | {name: name for name in FORMATS}
-)
+def _format_names_in(library: str) -> dict[str, str]:
+    """Returns our format name for each of a built-in library's own names, as `clean` gives them."""
+    names = {clean(theirs): ours for ours, theirs in LIBRARIES[library].names.items()}
+    return names | FALSE_FRIENDS.get(library, {})
+
+
+def _format_names_in_any_library() -> dict[str, str]:
+    """Returns our format name for every library's names, for our aliases, and for itself."""
+    names: dict[str, str] = {}
+    for library_names in _NAMES_BY_LIBRARY.values():
+        names.update(library_names)
+    # Our own names come last and so win: "int1" is a one-bit integer, though Triton's is a bool.
+    for ours, aliases in ALIASES.items():
+        for alias in aliases.split():
+            names[alias] = ours
+    for ours in FORMATS:
+        names[ours] = ours
+    return names
+
+
+_NAMES_BY_LIBRARY = {library: _format_names_in(library) for library in LIBRARIES}
+_NAMES = _format_names_in_any_library()
 
 
 def is_text(name: object) -> bool:
@@ -72,10 +83,10 @@ def is_text(name: object) -> bool:
 
     Some libraries' types are subclasses of str, and need not mean what we do by their text.
     """
+    if type(name) is str:
+        return True
     is_numpy_text = type(name).__module__ == "numpy"
-    return type(name) is str or (
-        isinstance(name, str) and (is_numpy_text or isinstance(name, enum.Enum))
-    )
+    return isinstance(name, str) and (is_numpy_text or isinstance(name, enum.Enum))
 
 
 def named(name: str, library: str = "") -> Format | None:
@@ -189,6 +200,29 @@ def _from_dlpack(triple: tuple[int, ...]) -> Format:
     raise UnknownTypeError(f"DLPack's (code, bits, lanes) = {triple} is no format that we know.")
 
 
+def _from_type_object(library: str, name: str) -> Format:
+    """Returns the format of a built-in library's type object, given its name there, or raises."""
+    if record := named(name, library):
+        return record
+    raise UnknownTypeError(
+        f"{LIBRARIES[library].title}'s {name} is not a number format that we can name exactly."
+    )
+
+
+def _from_tensor(thing: object, source: str) -> Format:
+    """Returns the format of the values in a QuantizedTensor, a CuTe tensor or any library's array.
+
+    Raises UnknownTypeError if `thing` is none of those.
+    """
+    for attribute in ("element_type", "dtype"):
+        element_type = getattr(thing, attribute, None)
+        if isinstance(element_type, DataType | str) or spelling(element_type):
+            return _resolve(element_type, source)
+    raise UnknownTypeError(
+        f"{thing!r:.80} is not a type. Pass a library's dtype, a tensor, or a name such as 'bf16'."
+    )
+
+
 def _resolve(thing: object, source: str) -> Format:
     """Returns the format of anything that stands for a type. `source` is a library, or empty.
 
@@ -205,11 +239,7 @@ def _resolve(thing: object, source: str) -> Format:
         return _from_name(thing.name, source="")
     if spelled := spelling(thing):  # A type object of a built-in library.
         library, name = spelled
-        if record := named(name, library):
-            return record
-        raise UnknownTypeError(
-            f"{LIBRARIES[library].title}'s {name} is not a number format that we can name exactly."
-        )
+        return _from_type_object(library, name)
     # Other integers, such as NumPy's, count as codes only with a `source`.
     if type(thing) is int or (source and isinstance(thing, numbers.Integral)):
         return _from_code(int(thing), source)
@@ -220,17 +250,10 @@ def _resolve(thing: object, source: str) -> Format:
     if isinstance(thing, str):  # A subclass that is not plain text.
         raise UnknownTypeError(
             f"{thing!r:.80} is a {type(thing).__qualname__} of a library that we do not know, "
-            "which may mean "
-            "another format by it. Add the library with register_library, or pass a plain str."
+            "which may mean another format by it. Add the library with register_library, or pass "
+            "a plain str."
         )
-    # A QuantizedTensor, a CuTe tensor, or an array of any library.
-    for attribute in ("element_type", "dtype"):
-        inner = getattr(thing, attribute, None)
-        if isinstance(inner, DataType | str) or spelling(inner):
-            return _resolve(inner, source)
-    raise UnknownTypeError(
-        f"{thing!r:.80} is not a type. Pass a library's dtype, a tensor, or a name such as 'bf16'."
-    )
+    return _from_tensor(thing, source)
 
 
 def info(
@@ -251,6 +274,7 @@ def data_type(
 
 
 def _bit_fields(record: Format) -> tuple[str, int, int, int]:
+    """Returns what two formats have in common if they differ only in bias or special values."""
     return record.kind, record.bits, record.exponent_bits, record.mantissa_bits
 
 
@@ -283,6 +307,21 @@ def _is_padded_tensor(thing: object, record: Format) -> bool:
     """Whether this is a torch tensor that spends a whole byte on each sub-byte integer."""
     tensor_class = getattr(sys.modules.get("torch"), "Tensor", ())  # Nothing is an instance of ().
     return record.kind == "int" and record.bits < 8 and isinstance(thing, tensor_class)
+
+
+def _packs_integers(library_key: str) -> bool:
+    """Returns whether a library packs integers of under 8 bits, where torch gives each a byte."""
+    # "cu" covers cuDNN, CUDA, CUTLASS and cuTile.
+    return library_key.startswith("cu") or library_key in ("nvmath", "tilelang")
+
+
+def _remember(dtype: object, library_key: str, answer: object) -> None:
+    """Caches an answer of `library_type`, if `dtype` is a type object and the cache has room."""
+    # Only type objects are cached: a tensor must not be kept alive, and an int needs `source`.
+    is_type_object = isinstance(dtype, DataType) or spelling(dtype) is not None
+    if is_type_object and len(_kept_alive) < _MAX_KEPT_ALIVE:
+        _kept_alive[id(dtype)] = dtype
+        _answers[library_key][id(dtype)] = answer
 
 
 def _memoized(function: _Function) -> _Function:
@@ -322,22 +361,18 @@ def library_type(
     library_key = _library_key(library)
     record = info(dtype, source=source, interpret_uint8_as_fp4x2=interpret_uint8_as_fp4x2)
     types_by_format = table(library_key)
-    # These libraries pack sub-byte integers, so their int4 does not describe a torch.int4 tensor,
-    # which takes a byte for each value. "cu" covers cuDNN, CUDA, CUTLASS and cuTile.
-    packs_integers = library_key.startswith("cu") or library_key in ("nvmath", "tilelang")
-    is_padded = packs_integers and _is_padded_tensor(dtype, record)
-    if is_padded or record.name not in types_by_format:
-        if default is not _RAISE:
-            return default
-        raise NoEquivalentError(
-            padded_message(record) if is_padded else _no_equivalent(record, library_key)
-        )
-    # Only type objects are cached: a tensor must not be kept alive, and an int needs `source`.
-    is_type_object = isinstance(dtype, DataType) or spelling(dtype) is not None
-    if is_type_object and not interpret_uint8_as_fp4x2 and len(_kept_alive) < _MAX_KEPT_ALIVE:
-        _kept_alive[id(dtype)] = dtype
-        _answers[library_key][id(dtype)] = types_by_format[record.name]
-    return types_by_format[record.name]
+    # A packed int4 does not describe a torch.int4 tensor, which takes a byte for each value.
+    is_padded = _packs_integers(library_key) and _is_padded_tensor(dtype, record)
+    if record.name in types_by_format and not is_padded:
+        answer = types_by_format[record.name]
+        if not interpret_uint8_as_fp4x2:
+            _remember(dtype, library_key, answer)
+        return answer
+    if default is not _RAISE:
+        return default
+    if is_padded:
+        raise NoEquivalentError(padded_message(record))
+    raise NoEquivalentError(_no_equivalent(record, library_key))
 
 
 def padded_message(record: Format) -> str:

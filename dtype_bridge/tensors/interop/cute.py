@@ -36,6 +36,7 @@ _WIDEST_LOAD = 16  # In bytes.
 
 @functools.cache
 def cute_module() -> ModuleType:
+    """Returns `cutlass.cute`, which is imported at its first use."""
     return require("cutlass.cute", "nvidia-cutlass-dsl")
 
 
@@ -98,6 +99,20 @@ def _exported(
     return _Export(data, library_type(record.data_type, "dlpack"), shape, strides)
 
 
+def _requested_multiples(dynamic: Dynamic) -> Mapping[int, int]:
+    """Returns a user's dynamic axes as {axis: multiple}, in which the multiple defaults to 1.
+
+    `dynamic` is not a bool here. Raises ArgumentError unless it is an axis, several or a mapping.
+    """
+    if isinstance(dynamic, int):
+        return {dynamic: 1}
+    if isinstance(dynamic, Mapping):
+        return dynamic
+    if isinstance(dynamic, Iterable) and not isinstance(dynamic, str):
+        return dict.fromkeys(dynamic, 1)
+    raise ArgumentError(f"dynamic is True, some axes or a dict of them, not {dynamic!r}.")
+
+
 def _divisibility_by_axis(dynamic: Dynamic, spec: TensorSpec, record: Format) -> dict[int, int]:
     """Returns {axis: the number that its size is always a multiple of} for the dynamic axes.
 
@@ -105,12 +120,8 @@ def _divisibility_by_axis(dynamic: Dynamic, spec: TensorSpec, record: Format) ->
     axis of packed codes. `dynamic` is not a bool here, and a wrong one raises ArgumentError.
     """
     rank = len(spec.shape)
-    axes = [dynamic] if isinstance(dynamic, int) else dynamic
-    if not isinstance(axes, Iterable) or isinstance(axes, str):
-        raise ArgumentError(f"dynamic is True, some axes or a dict of them, not {dynamic!r}.")
-    given = axes if isinstance(axes, Mapping) else dict.fromkeys(axes, 1)
     multiples = {}
-    for axis, multiple in given.items():
+    for axis, multiple in _requested_multiples(dynamic).items():
         if type(axis) is not int or not -rank <= axis < rank:
             raise ArgumentError(f"dynamic names {axis!r}, which is no axis of a {rank}-D tensor.")
         if type(multiple) is not int or multiple < 1 or spec.shape[axis] % multiple:
@@ -133,11 +144,13 @@ def _innermost_first(spec: TensorSpec, known_order: Sequence[int] | None) -> Seq
     """
     shape = spec.shape
     strides = spec.strides
-    # Axes of size 1 can tie with another in stride. They then count as inside the longer axis, and
-    # among themselves the later one is the inner.
-    order = known_order or sorted(
-        range(len(shape)), key=lambda axis: (strides[axis], shape[axis] > 1, -axis)
-    )
+
+    def distance_from_innermost(axis: int) -> tuple[int, bool, int]:
+        # Axes of size 1 can tie with another in stride. They then count as inside the longer axis,
+        # and among themselves the later one is the inner.
+        return strides[axis], shape[axis] > 1, -axis
+
+    order = known_order or sorted(range(len(shape)), key=distance_from_innermost)
     compact_stride = 1
     for axis in order:
         if shape[axis] > 1 and strides[axis] != compact_stride:
@@ -155,7 +168,7 @@ def _leading_axis(spec: TensorSpec) -> int | None:
     None means that no axis has unit stride.
     """
     unit_axes = [axis for axis, stride in enumerate(spec.strides) if stride == 1]
-    return max(reversed(unit_axes), key=spec.shape.__getitem__, default=None)
+    return max(reversed(unit_axes), key=lambda axis: spec.shape[axis], default=None)
 
 
 def _wholly_symbolic_layout(spec: TensorSpec) -> _SymbolicLayout:
@@ -192,10 +205,10 @@ def _partly_symbolic_layout(
             shape[axis] = symbol(divisibility=multiples[axis])
         if axis not in multiples and spec.shape[axis] == 1:
             strides[axis] = 0  # As the DSL has it for a real tensor.
+        elif is_stride_dynamic:
+            strides[axis] = symbol(_STRIDE_BITS, divisibility=next_stride)
         else:
-            strides[axis] = (
-                symbol(_STRIDE_BITS, divisibility=next_stride) if is_stride_dynamic else next_stride
-            )
+            strides[axis] = next_stride
         next_stride *= multiples.get(axis, spec.shape[axis])
         is_stride_dynamic |= axis in multiples
     return shape, strides
@@ -225,6 +238,13 @@ def _mark_dynamic(
         tensor.mark_compact_shape_dynamic(axis, outermost_first, multiple)
 
 
+def _with_concrete_sizes(spec: TensorSpec) -> TensorSpec:
+    """Returns the spec with torch.compile's symbolic sizes fixed at those of the traced call."""
+    shape = tuple(map(int, spec.shape))
+    strides = tuple(map(int, spec.strides))
+    return TensorSpec(spec.dtype, shape, strides, spec.alignment)
+
+
 def from_spec(
     data: Tensor,
     spec: TensorSpec,
@@ -245,13 +265,9 @@ def from_spec(
     record = format_of(spec.dtype)
     runtime = cute_module().runtime
     if not spec.shape:  # A scalar goes as a vector, with a size and a stride of 1.
-        spec = TensorSpec(spec.dtype, (1,), (1,), spec.alignment)
+        spec = TensorSpec(spec.dtype, shape=(1,), strides=(1,), alignment=spec.alignment)
     if not has_memory(data):
-        # torch.compile's symbolic sizes become those of the call that it traces.
-        traced_shape = tuple(map(int, spec.shape))
-        traced_strides = tuple(map(int, spec.strides))
-        traced_spec = TensorSpec(spec.dtype, traced_shape, traced_strides, align)
-        shape, strides = _fake_layout(traced_spec, dynamic, record, order)
+        shape, strides = _fake_layout(_with_concrete_sizes(spec), dynamic, record, order)
         return runtime.make_fake_tensor(element, tuple(shape), tuple(strides), assumed_align=align)
     # This variable also turns TVM-FFI on in the DSL, which changes how small types are exported.
     if record.bits <= 8 and not enable_tvm_ffi:

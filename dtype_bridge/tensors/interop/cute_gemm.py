@@ -30,9 +30,10 @@ from dtype_bridge.tensors.storage import FP4_PAIRS, format_of
 from dtype_bridge.tensors.views import shapes
 
 _View = TypeVar("_View")
-# For each field of GemmViews, the size of the product that each of its axes follows, or "-".
-_AXIS_LETTERS = "mkl", "nkl", "--m-kl", "--n-kl", "mnl"
-_ATOM_ORDER = 3, 1, 0, 4, 2, 5  # The axes of the scales, from the innermost.
+# These list the axes from the innermost: of matrices (rows, columns, L), and of the 6-D scales.
+_ROW_MAJOR_ORDER = 1, 0, 2
+_COLUMN_MAJOR_ORDER = 0, 1, 2
+_ATOM_ORDER = 3, 1, 0, 4, 2, 5
 
 
 class GemmViews(NamedTuple, Generic[_View]):
@@ -72,15 +73,18 @@ class CuteGemmArgs:
         return GemmViews(*pointers)
 
 
-class _Matrices(NamedTuple):
-    view: Tensor  # (rows, columns, L)
+class _KernelTensor(NamedTuple):
+    """One of a, b, sfa, sfb and c, with all that is needed to make its CuTe tensor."""
+
+    view: Tensor
     spec: TensorSpec
-    is_row_major: bool
+    axis_letters: str  # The size of the product that each axis follows, or "-", such as "mkl".
+    order: tuple[int, ...]  # The axes, from the innermost.
 
     @property
-    def order(self) -> tuple[int, int, int]:
-        """The axes, from the innermost."""
-        return (1, 0, 2) if self.is_row_major else (0, 1, 2)
+    def major(self) -> str:
+        """The letter of the axis with unit stride."""
+        return self.axis_letters[self.order[0]]
 
 
 def _batch_last(matrices: Tensor) -> Tensor:
@@ -96,7 +100,7 @@ def _batch_last(matrices: Tensor) -> Tensor:
     return matrices.as_strided((rows, columns, 1), (row_stride, column_stride, matrix_stride))
 
 
-def _codes(q: QuantizedTensor) -> _Matrices:
+def _codes(q: QuantizedTensor, axis_letters: str) -> _KernelTensor:
     """Returns the codes of [rows, K] or [L, rows, K], copied only if TMA cannot read them."""
     codes = q.data if q.ndim == 3 else q.data[None]
     is_row_major = is_tma_aligned(codes, unit_axis=2)
@@ -110,10 +114,17 @@ def _codes(q: QuantizedTensor) -> _Matrices:
     # q with the view as its codes, only so that `describe` can convert the strides.
     shape = torch.Size([*q.shape[-2:], view.shape[2]])
     spec = describe(q._with(data=view, shape=shape, axis=1))
-    return _Matrices(view, spec, is_row_major)
+    order = _ROW_MAJOR_ORDER if is_row_major else _COLUMN_MAJOR_ORDER
+    return _KernelTensor(view, spec, axis_letters, order)
 
 
-def _output(out: Tensor) -> _Matrices:
+def _scales(q: QuantizedTensor, axis_letters: str) -> _KernelTensor:
+    """Returns the swizzled scales of `q` in CUTLASS's 6-D view."""
+    view = atoms_of(q)
+    return _KernelTensor(view, describe(view), axis_letters, _ATOM_ORDER)
+
+
+def _output(out: Tensor) -> _KernelTensor:
     """Returns the output as the kernel writes it. It cannot be copied, so it has to be aligned.
 
     Raises ArgumentError if TMA can write it neither by rows nor by columns.
@@ -126,8 +137,10 @@ def _output(out: Tensor) -> _Matrices:
             f"bytes, but its strides are {out.stride()}. Allocate it wider, and pass a slice."
         )
     view = _batch_last(matrices.detach())
+    order = _ROW_MAJOR_ORDER if is_row_major else _COLUMN_MAJOR_ORDER
     # `packed_axis` matters only for an FP4 output, whose pairs lie along the unit stride.
-    return _Matrices(view, describe(view, packed_axis=1 if is_row_major else 0), is_row_major)
+    spec = describe(view, packed_axis=order[0])
+    return _KernelTensor(view, spec, axis_letters="mnl", order=order)
 
 
 def _check_shapes(a: QuantizedTensor, b: QuantizedTensor, out: Tensor) -> None:
@@ -191,11 +204,39 @@ def _dynamic_axes(spec: TensorSpec, axis_letters: str, dynamic_letters: str) -> 
     """
     bits = format_of(spec.dtype).bits
     aligned_run = math.lcm(8 * TMA_ALIGNMENT, bits) // bits  # The fewest values that end aligned.
-    return {
-        axis: aligned_run if spec.strides[axis] == 1 else 1
-        for axis, letter in enumerate(axis_letters)
-        if letter in dynamic_letters
-    }
+    multiples = {}
+    for axis, letter in enumerate(axis_letters):
+        if letter in dynamic_letters:
+            multiples[axis] = aligned_run if spec.strides[axis] == 1 else 1
+    return multiples
+
+
+def _as_cute_tensor(tensor: _KernelTensor, dynamic_letters: str, enable_tvm_ffi: bool) -> Any:
+    """Returns the CuTe tensor, whose axes are dynamic if their letter is in `dynamic_letters`."""
+    return from_spec(
+        tensor.view,
+        tensor.spec,
+        align=TMA_ALIGNMENT,
+        dynamic=_dynamic_axes(tensor.spec, tensor.axis_letters, dynamic_letters),
+        enable_tvm_ffi=enable_tvm_ffi,
+        order=tensor.order,
+    )
+
+
+def _tiled_operands(
+    a: QuantizedTensor, b: QuantizedTensor
+) -> tuple[QuantizedTensor, QuantizedTensor]:
+    """Returns `a` and the transpose of `b`: both [rows, K], with their scales in 128 x 4 tiles.
+
+    Raises ArgumentError unless they have one block size and scale type.
+    """
+    a = with_tiled_scales(a, role="a")
+    w = with_tiled_scales(b.mT, role="b")
+    if (a.scheme.block, a.scheme.scale) != (w.scheme.block, w.scheme.scale):
+        raise ArgumentError(
+            f"a is {a.scheme} and b is {w.scheme}, but they need one block size and scale type."
+        )
+    return a, w
 
 
 def cute_gemm_args(
@@ -219,50 +260,34 @@ def cute_gemm_args(
             raise ArgumentError(
                 f"{role} must be a QuantizedTensor, not a {type(operand).__name__}."
             )
-    # Another library's array becomes a tensor on the same memory. Here and below, the string names
-    # the argument in errors.
-    out = out if isinstance(out, Tensor) else borrowed(out, "out")
+    # Another library's array becomes a tensor on the same memory.
+    out = out if isinstance(out, Tensor) else borrowed(out, role="out")
     _check_shapes(a, b, out)
     if a.ndim > b.ndim:
         a, out = _with_batch_as_rows(a, out)
-    # Both operands are [rows, K] from here on, with their scales in 128 x 4 tiles.
-    a = with_tiled_scales(a, "a")
-    w = with_tiled_scales(b.mT, "b")
-    if (a.scheme.block, a.scheme.scale) != (w.scheme.block, w.scheme.scale):
-        raise ArgumentError(
-            f"a is {a.scheme} and b is {w.scheme}, but they need one block size and scale type."
-        )
-    alpha = _alpha(a, w)  # The product of the global scales.
+    a, w = _tiled_operands(a, b)
+    alpha = _alpha(a, w)
 
-    a_codes = _codes(a)
-    w_codes = _codes(w)
-    output = _output(out)
-    # `views`, `specs` and `orders` each have an entry for a, b, sfa, sfb and c. An order lists a
-    # view's axes from the innermost. `atoms_of` gives CUTLASS's 6-D view of the swizzled scales.
-    views = GemmViews(a_codes.view, w_codes.view, atoms_of(a), atoms_of(w), output.view)
-    specs = a_codes.spec, w_codes.spec, describe(views.sfa), describe(views.sfb), output.spec
+    tensors = GemmViews(
+        a=_codes(a, axis_letters="mkl"),
+        b=_codes(w, axis_letters="nkl"),
+        c=_output(out),
+        sfa=_scales(a, axis_letters="--m-kl"),
+        sfb=_scales(w, axis_letters="--n-kl"),
+    )
     dynamic_letters = _dynamic_letters(dynamic)
-    orders = a_codes.order, w_codes.order, _ATOM_ORDER, _ATOM_ORDER, output.order
-    # Each view becomes a CuTe tensor, whose axes are dynamic where their letter was asked for.
-    cute_tensors = []
-    for view, spec, axis_letters, order in zip(views, specs, _AXIS_LETTERS, orders, strict=True):
-        dynamic_axes = _dynamic_axes(spec, axis_letters, dynamic_letters)
-        cute_tensors.append(
-            from_spec(view, spec, TMA_ALIGNMENT, dynamic_axes, enable_tvm_ffi, order)
-        )
-
-    rows, depth, _ = a_codes.spec.shape
-    columns, _, batch = w_codes.spec.shape
+    rows, depth, _ = tensors.a.spec.shape
+    columns, _, batch = tensors.b.spec.shape
     return CuteGemmArgs(
-        **dict(zip(GemmViews._fields, cute_tensors, strict=True)),
-        torch=views,
+        a=_as_cute_tensor(tensors.a, dynamic_letters, enable_tvm_ffi),
+        b=_as_cute_tensor(tensors.b, dynamic_letters, enable_tvm_ffi),
+        sfa=_as_cute_tensor(tensors.sfa, dynamic_letters, enable_tvm_ffi),
+        sfb=_as_cute_tensor(tensors.sfb, dynamic_letters, enable_tvm_ffi),
+        c=_as_cute_tensor(tensors.c, dynamic_letters, enable_tvm_ffi),
+        torch=GemmViews(*[tensor.view for tensor in tensors]),
         mnkl=(rows, columns, depth, batch),
-        majors=(
-            "k" if a_codes.is_row_major else "m",
-            "k" if w_codes.is_row_major else "n",
-            "n" if output.is_row_major else "m",
-        ),
+        majors=(tensors.a.major, tensors.b.major, tensors.c.major),
         block=a.scheme.block[0],
         alpha=alpha,
-        _dtypes=tuple(spec.dtype for spec in specs),
+        _dtypes=tuple(tensor.spec.dtype for tensor in tensors),
     )

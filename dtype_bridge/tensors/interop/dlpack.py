@@ -30,6 +30,17 @@ def _from_numpy(array: Any) -> Tensor:
     return from_dlpack(integers).view(library_type(record, "torch"))
 
 
+def _sub_byte_error(role: str, dtype_name: str) -> ArgumentError:
+    """Returns the error for an array, other than NumPy's, whose type has fewer than 8 bits."""
+    if dtype_name == "float4_e2m1fn":
+        remedy = "from_numpy(array) makes a packed copy"
+    else:
+        remedy = f'Pack a copy with pack(encode(values, "{dtype_name}"), bits)'
+    return ArgumentError(
+        f"{role} holds {dtype_name}, which torch cannot borrow through DLPack. {remedy}."
+    )
+
+
 def borrowed(array: Any, role: str) -> Tensor:
     """Returns a tensor on the memory of an array that speaks DLPack. Nothing is copied.
 
@@ -42,17 +53,10 @@ def borrowed(array: Any, role: str) -> Tensor:
     strides = getattr(array, "strides", None)
     if isinstance(strides, tuple) and any(stride < 0 for stride in strides):  # torch would abort.
         raise ArgumentError(f"{role} has a negative stride, {strides}. Pass a copy.")
-    sub_byte_match = _SUB_BYTE_DTYPE.fullmatch(str(getattr(array, "dtype", "")))
+    dtype_name = str(getattr(array, "dtype", ""))
     # `_from_numpy` has its own error for these types.
-    if sub_byte_match and not isinstance(array, numpy.ndarray):
-        dtype_name = sub_byte_match[0]
-        if dtype_name == "float4_e2m1fn":
-            remedy = "from_numpy(array) makes a packed copy"
-        else:
-            remedy = f'Pack a copy with pack(encode(values, "{dtype_name}"), bits)'
-        raise ArgumentError(
-            f"{role} holds {dtype_name}, which torch cannot borrow through DLPack. {remedy}."
-        )
+    if _SUB_BYTE_DTYPE.fullmatch(dtype_name) and not isinstance(array, numpy.ndarray):
+        raise _sub_byte_error(role, dtype_name)
     try:
         return _from_numpy(array) if isinstance(array, numpy.ndarray) else from_dlpack(array)
     except (BufferError, RuntimeError, TypeError) as error:

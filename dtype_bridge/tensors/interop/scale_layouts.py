@@ -50,6 +50,7 @@ def _rounded_up(size: int, multiple: int) -> int:
 
 
 def _padded_to(grid: Tensor, rows: int, blocks: int) -> Tensor:
+    """Returns the grid with zeros below it and to its right, up to this many rows and blocks."""
     return functional.pad(grid, (0, blocks - grid.shape[-1], 0, rows - grid.shape[-2]))
 
 
@@ -64,10 +65,12 @@ def _atoms_shape(grid: Shape) -> Shape:
 
 
 def _write_atoms(grid: Tensor) -> Tensor:
+    """Returns the grid swizzled, in the view that `_atoms_shape` describes."""
     return as_atoms(swizzle_scales(grid), grid.shape)
 
 
 def _small_tiles_shape(grid: Shape) -> Shape:
+    """Returns [*batch, scales], where each matrix is padded to whole tiles of 8 x 4."""
     *batch, rows, blocks = grid
     return *batch, _rounded_up(rows, 8) * _rounded_up(blocks, 4)
 
@@ -92,15 +95,22 @@ def _read_small_tiles(tiles: Tensor, grid: Shape) -> Tensor:
 
 
 def _padded_shape(grid: Shape) -> Shape:
-    return *grid[:-2], *padded_grid(*grid[-2:])
+    """Returns the shape of a grid whose matrices are padded to whole tiles of 128 x 4."""
+    *batch, rows, blocks = grid
+    return *batch, *padded_grid(rows, blocks)
 
 
 def _write_padded(grid: Tensor) -> Tensor:
-    return _padded_to(grid, *padded_grid(*grid.shape[-2:]))
+    """Returns the grid padded with zeros to `_padded_shape`, but not swizzled."""
+    *_, rows, blocks = grid.shape
+    padded_rows, padded_blocks = padded_grid(rows, blocks)
+    return _padded_to(grid, padded_rows, padded_blocks)
 
 
 def _read_corner(padded: Tensor, grid: Shape) -> Tensor:
-    return padded[..., : grid[-2], : grid[-1]]
+    """Returns the top left corner of each matrix, which is the grid without any padding."""
+    *_, rows, blocks = grid
+    return padded[..., :rows, :blocks]
 
 
 def _write_mn_major(grid: Tensor) -> Tensor:
@@ -114,20 +124,25 @@ def _write_mn_major(grid: Tensor) -> Tensor:
 
 
 def _packed_shape(grid: Shape) -> Shape:
+    """Returns the shape of a grid once each four codes of a row are one int32."""
     return *grid[:-1], ceil_div(grid[-1], 4)
 
 
 def _write_packed(grid: Tensor) -> Tensor:
     """Returns each four codes of a row as one int32, and those words by columns."""
     *_, rows, blocks = grid.shape
-    whole_words = _padded_to(grid, rows, _rounded_up(blocks, 4)).reshape(-1).view(torch.int32)
-    return _write_mn_major(whole_words.view(_packed_shape(tuple(grid.shape))))
+    padded = _padded_to(grid, rows, _rounded_up(blocks, 4))
+    words = padded.reshape(-1).view(torch.int32)
+    return _write_mn_major(words.view(_packed_shape(tuple(grid.shape))))
 
 
 def _read_packed(words: Tensor, grid: Shape) -> Tensor:
     """Undoes `_write_packed`."""
-    codes = words.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
-    return codes.view(*grid[:-1], 4 * words.shape[-1])[..., : grid[-1]]
+    *leading, blocks = grid
+    row_major_words = words.clone(memory_format=torch.contiguous_format)
+    codes = row_major_words.view(-1).view(torch.uint8)
+    padded = codes.view(*leading, 4 * words.shape[-1])
+    return padded[..., :blocks]
 
 
 _E8M0 = "float8_e8m0fnu"
@@ -190,6 +205,31 @@ def atoms_of(q: QuantizedBase) -> Tensor:
     return as_atoms(q.scale, q._layout().tiled_grid)
 
 
+def _swizzled_if_plain(q: QuantizedBase) -> QuantizedBase:
+    """Returns `q` with its own tiles, or else with those that `quantize(swizzle=True)` gives."""
+    if q.swizzled:
+        return q
+    tile_batch_dims = tile_batch_dims_for(swizzle=True, shape=q.shape, scheme=q.scheme, axis=q.axis)
+    return shapes.with_scale_tiles(q, tile_batch_dims)
+
+
+def _written_from_grid(q: QuantizedBase, layout: ScaleLayout) -> Tensor:
+    """Returns a tensor's scales in a layout, which is written from their plain grid."""
+    scale_format = format_of(q.scheme.scale)
+    block_axis = axes_of(q.axis)[-1]
+    unswizzled = as_bytes(shapes.with_plain_scales(q).scale)
+    grid = torch.atleast_2d(unswizzled.movedim(block_axis, -1))  # [..., rows, blocks]
+    if layout.holds == "float32" and scale_format.bits == 8:
+        grid = decode(grid, scale_format.name)
+    written = layout.write(grid)
+    keeps_scale_dtype = layout.holds not in _WORD_DTYPES  # The others write float32 or int32.
+    if keeps_scale_dtype:
+        written = written.view(q.scale.dtype)
+    if layout.is_flat or q.ndim < 2:
+        return written
+    return written.movedim(-1, block_axis)  # The blocks go back to their own axis.
+
+
 def scales_as(q: QuantizedBase, layout_given: object) -> Tensor:
     """Returns a tensor's scales in the layout of this name.
 
@@ -203,25 +243,11 @@ def scales_as(q: QuantizedBase, layout_given: object) -> Tensor:
         raise _scale_type_error(name, q.scheme)
     if layout.repeats_for_rows:  # A square block's scale is repeated for each of its rows.
         q = shapes.with_row_scales(q)
-    if name in _TILED:
-        if not q.swizzled:
-            swizzle = True  # As `quantize` takes it: each matrix of a batch has its own tiles.
-            tile_batch_dims = tile_batch_dims_for(swizzle, q.shape, q.scheme, q.axis)
-            q = shapes.with_scale_tiles(q, tile_batch_dims)
-        return q.scale if name == "128x4" else atoms_of(q)
-    # Every other layout is written from the plain grid.
-    block_axis = axes_of(q.axis)[-1]
-    unswizzled = as_bytes(shapes.with_plain_scales(q).scale)
-    grid = torch.atleast_2d(unswizzled.movedim(block_axis, -1))  # [..., rows, blocks]
-    if layout.holds == "float32" and scale_format.bits == 8:
-        grid = decode(grid, scale_format.name)
-    written = layout.write(grid)
-    keeps_scale_dtype = layout.holds not in _WORD_DTYPES  # The others write float32 or int32.
-    if keeps_scale_dtype:
-        written = written.view(q.scale.dtype)
-    if layout.is_flat or q.ndim < 2:
-        return written
-    return written.movedim(-1, block_axis)  # The blocks go back to their own axis.
+    if name == "128x4":
+        return _swizzled_if_plain(q).scale
+    if name == "atoms":
+        return atoms_of(_swizzled_if_plain(q))
+    return _written_from_grid(q, layout)
 
 
 class ScaledValues(NamedTuple):
@@ -361,6 +387,23 @@ def _read_grid(layout: ScaleLayout, scale: Tensor, values: ScaledValues) -> Tens
     return layout.read(given, grid_shape)
 
 
+def _plain_scales(layout: ScaleLayout, scale: Tensor, values: ScaledValues) -> Tensor:
+    """Returns scales that are in a layout as the plain grid that a QuantizedTensor holds."""
+    scale_format = format_of(values.scheme.scale)
+    grid = _read_grid(layout, scale, values)
+    holds_another_format = layout.holds in _WORD_DTYPES and layout.holds != scale_format.name
+    if holds_another_format:  # Such as float32 values, for a scheme with E8M0 scales.
+        grid = _converted_scales(grid, layout.holds, scale_format)
+    # The blocks go back to their own axis. A vector's grid was read as one row.
+    grid = grid.movedim(-1, values.last_axis) if len(values.shape) > 1 else grid[0]
+    if layout.repeats_for_rows:
+        grid = _once_for_each_block(grid, values)
+    if scale.itemsize == 1:
+        # The grid was read as uint8. With its dtype back, QuantizedTensor can refuse a wrong one.
+        grid = grid.view(scale.dtype)
+    return grid
+
+
 def held_scales(scale: Tensor, layout_given: object, values: ScaledValues) -> tuple[Tensor, bool]:
     """Returns the scales as a QuantizedTensor holds them, and whether that is swizzled.
 
@@ -380,16 +423,4 @@ def held_scales(scale: Tensor, layout_given: object, values: ScaledValues) -> tu
     is_held_as_given = name in _TILED and len(values.scheme.block) == 1
     if is_held_as_given:
         return in_tile_order(scale), True  # A view of atoms is permuted back to memory order.
-
-    grid = _read_grid(layout, scale, values)
-    holds_another_format = layout.holds in _WORD_DTYPES and layout.holds != scale_format.name
-    if holds_another_format:  # Such as float32 values, for a scheme with E8M0 scales.
-        grid = _converted_scales(grid, layout.holds, scale_format)
-    # The blocks go back to their own axis. A vector's grid was read as one row.
-    grid = grid.movedim(-1, values.last_axis) if len(values.shape) > 1 else grid[0]
-    if layout.repeats_for_rows:
-        grid = _once_for_each_block(grid, values)
-    if scale.itemsize == 1:
-        # The grid was read as uint8. With its dtype back, QuantizedTensor can refuse a wrong one.
-        grid = grid.view(scale.dtype)
-    return grid, False
+    return _plain_scales(layout, scale, values), False

@@ -68,7 +68,9 @@ def recipes(x: QuantizedTensor, w: QuantizedTensor) -> tuple[str, str] | None:
         return "BlockWise1x128", w_recipe
     # Otherwise both need the same recipe, or 1 x 128 blocks on one side and squares on the other.
     is_row_blocks_by_squares = {x_recipe, w_recipe} == {"BlockWise1x128", "BlockWise128x128"}
-    return (x_recipe, w_recipe) if x_recipe == w_recipe or is_row_blocks_by_squares else None
+    if x_recipe == w_recipe or is_row_blocks_by_squares:
+        return x_recipe, w_recipe
+    return None
 
 
 def _is_aligned(tensor: Tensor) -> bool:
@@ -116,16 +118,19 @@ def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
     if recipe == "RowWise":
         return row_major(q.scale.reshape(-1, 1).expand(rows, 1))
     if recipe == "BlockWise128x128":  # [K / 128 up to a multiple of 4, rows / 128], by columns
-        return row_major(q.scale, ceil_div(q.scale.shape[1], 4) * 4).mT
+        padded_block_count = ceil_div(q.scale.shape[1], 4) * 4
+        return row_major(q.scale, columns=padded_block_count).mT
     if recipe == "BlockWise1x128":  # [rows, K / 128], by columns
         # If q has square blocks, each scale is first repeated for its 128 rows.
-        return row_major(shapes.with_row_scales(q).scale.mT).mT
+        row_scales = shapes.with_row_scales(q).scale
+        return row_major(row_scales.mT).mT
     # The other recipes have 8-bit scales, which cuBLASLt reads in 128 x 4 tiles.
     swizzled_as_one_matrix = shapes.with_scale_tiles(q, tile_batch_dims=0)
     return aligned_vector(swizzled_as_one_matrix.scale)
 
 
 def _global_scale_or_one(q: QuantizedTensor) -> Tensor:
+    """Returns the global scale as a vector of one float32, which is 1 if `q` has none."""
     if q.global_scale is None:
         return q.data.new_ones(1, dtype=torch.float32)
     return q.global_scale.reshape(1)
@@ -139,14 +144,15 @@ def arguments(x: QuantizedTensor, w: QuantizedTensor, names: tuple[str, str]) ->
         "mat_b": row_major(w.data, row_bytes).mT,
     }
     has_global_scale = x.global_scale is not None or w.global_scale is not None
-    for side, q, name in zip("ab", (x, w), names, strict=True):
-        scale = kernel_scale(q, name)
+    # The keywords of x end in "_a", and those of w in "_b".
+    for side, q, recipe_name in zip("ab", (x, w), names, strict=True):
+        scale = kernel_scale(q, recipe_name)
         # w goes in transposed, so its scales are one row.
-        if side == "b" and name == "RowWise":
+        if side == "b" and recipe_name == "RowWise":
             scale = scale.view(1, -1)
         is_swizzled = scale.itemsize == 1  # `kernel_scale` swizzles all 8-bit scales.
         swizzle = Swizzle.SWIZZLE_32_4_4 if is_swizzled else Swizzle.NO_SWIZZLE
-        recipe = getattr(Scaling, name)
+        recipe = getattr(Scaling, recipe_name)
         if has_global_scale:  # Both sides then pass two levels: block scales, and a global one.
             global_scale = _global_scale_or_one(q)
             keywords[f"scale_{side}"] = [scale, global_scale]
@@ -180,13 +186,8 @@ def with_scale(x: Tensor | QuantizedTensor) -> QuantizedTensor | None:
     return QuantizedTensor(x, 1.0, Scheme(x.dtype), dtype="bf16")
 
 
-def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> dict[str, Any]:
-    """Returns the keyword arguments with which `torch.nn.functional.scaled_mm` computes `a @ b`.
-
-    `a` is [M, K] and `b` is [K, N], so a weight goes in as `w.mT`. Codes and scales are copied
-    only where the kernel cannot read them as they are. Raises NoEquivalentError for a pair that
-    torch has no recipe for.
-    """
+def _check_matrices(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> None:
+    """Raises ArgumentError unless `a` is [M, K] and `b` is [K, N], on one device."""
     for role, operand in (("a", a), ("b", b)):
         if not isinstance(operand, QuantizedTensor):
             check_tensor(operand, role)
@@ -195,27 +196,55 @@ def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> 
             f"scaled_mm takes [M, K] and [K, N] on one device, not {tuple(a.shape)} and "
             f"{tuple(b.shape)}. A weight [N, K] goes in as w.mT, and a batch as x.reshape(-1, K)."
         )
-    # Plain FP8 gets a scale of 1, and any other plain tensor becomes None, which is refused below.
+
+
+def _no_recipe_error(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> NoEquivalentError:
+    """Returns the error for a pair of operands that torch does not multiply."""
+    a_type = getattr(a, "scheme", a.dtype)
+    b_type = getattr(b, "scheme", b.dtype)
+    return NoEquivalentError(
+        f"scaled_mm has no recipe for {a_type} times {b_type} with these axes. It takes FP8 by "
+        "tensor or row, fp8_group with fp8_block or itself, and pairs of mxfp8, mxfp4 or "
+        "nvfp4, all with blocks along K. db.matmul takes any pair."
+    )
+
+
+def _output_dtype_for(x: QuantizedTensor, recipe: str, capability: int) -> torch.dtype:
+    """Returns the dtype that `x` was made from, or float32 for float64.
+
+    On an NVIDIA GPU, it returns bfloat16 if torch cannot write that dtype for this recipe.
+    """
+    wanted = torch.float32 if x.dtype == torch.float64 else x.dtype
+    bits = format_of(x.element_type).bits
+    is_nvidia_gpu = capability != 0
+    if is_nvidia_gpu and wanted not in output_dtypes(recipe, bits, capability):
+        return torch.bfloat16
+    return wanted
+
+
+def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> dict[str, Any]:
+    """Returns the keyword arguments with which `torch.nn.functional.scaled_mm` computes `a @ b`.
+
+    `a` is [M, K] and `b` is [K, N], so a weight goes in as `w.mT`. Codes and scales are copied
+    only where the kernel cannot read them as they are. Raises NoEquivalentError for a pair that
+    torch has no recipe for.
+    """
+    _check_matrices(a, b)
+    # Plain FP8 gets a scale of 1, and any other plain tensor becomes None.
     x = with_scale(a)
     w = with_scale(b.mT)
+    if x is None or w is None:
+        raise _no_recipe_error(a, b)
     capability = capability_of(a.device)
-    if x is not None and w is not None and recipes(x, w) is None:
+    recipe_names = recipes(x, w)
+    if recipe_names is None:
         # The same values may have a recipe in the scheme that tensor cores take.
         has_block_scaling = capability >= 1000  # Blackwell and later.
         x = for_tensor_cores(x, has_block_scaling=has_block_scaling)
         w = for_tensor_cores(w, has_block_scaling=has_block_scaling)
-    if x is None or w is None or (recipe_names := recipes(x, w)) is None:
-        a_type, b_type = (getattr(t, "scheme", t.dtype) for t in (a, b))
-        raise NoEquivalentError(
-            f"scaled_mm has no recipe for {a_type} times {b_type} with these axes. It takes FP8 by "
-            "tensor or row, fp8_group with fp8_block or itself, and pairs of mxfp8, mxfp4 or "
-            "nvfp4, all with blocks along K. db.matmul takes any pair."
-        )
-    # The output has the dtype that `a` was made from, or float32 for float64. On an NVIDIA GPU it
-    # is bfloat16 if torch cannot write that dtype for this recipe.
-    output_dtype = torch.float32 if x.dtype == torch.float64 else x.dtype
-    bits = format_of(x.element_type).bits
-    is_nvidia_gpu = capability != 0
-    if is_nvidia_gpu and output_dtype not in output_dtypes(recipe_names[0], bits, capability):
-        output_dtype = torch.bfloat16
+        recipe_names = recipes(x, w)
+    if recipe_names is None:
+        raise _no_recipe_error(a, b)
+    x_recipe, _ = recipe_names
+    output_dtype = _output_dtype_for(x, x_recipe, capability)
     return arguments(x, w, recipe_names) | {"output_dtype": output_dtype}

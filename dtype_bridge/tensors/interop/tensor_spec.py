@@ -63,7 +63,8 @@ def _describe_packed(data: Tensor, dtype: DataType, bits: int, axis: int, size: 
     strides = [8 * stride // bits for stride in byte_strides]
     for data_axis, stride in enumerate(byte_strides):
         starts_on_a_code = 8 * stride % bits == 0
-        is_valid = stride == 1 if data_axis == axis else starts_on_a_code
+        is_adjacent = stride == 1
+        is_valid = is_adjacent if data_axis == axis else starts_on_a_code
         stride_matters = shape[data_axis] > 1 and data.numel() > 0
         if stride_matters and not is_valid:
             raise ArgumentError(
@@ -114,8 +115,8 @@ def describe(
     dtype = tensor.dtype
     if dtype == FP4_PAIRS or (interpret_uint8_as_fp4x2 and dtype == torch.uint8):
         axis = paired_axis(tensor, packed_axis)
-        # Each byte along that axis holds two codes of 4 bits.
-        return _describe_packed(tensor, DataType.FLOAT4_E2M1FN, 4, axis, 2 * tensor.shape[axis])
+        code_count = 2 * tensor.shape[axis]  # Each byte along that axis holds two codes.
+        return _describe_packed(tensor, DataType.FLOAT4_E2M1FN, bits=4, axis=axis, size=code_count)
     record = format_of(dtype)
     if record.bits < 8:  # torch gives each such value a byte, where kernels pack them.
         raise NoEquivalentError(padded_message(record))

@@ -52,14 +52,25 @@ def _block_and_axes(sizes: list[int], shape: torch.Size) -> tuple[list[int], lis
     is_spanned = [size >= length for size, length in zip(sizes, shape, strict=True)]
     if all(is_spanned):
         return [], [-1]
-    # A block of one value counts as lying along the last axis.
-    axes = [axis for axis, size in enumerate(sizes) if size != 1] or [len(shape) - 1]
+    axes = [axis for axis, size in enumerate(sizes) if size != 1]
+    if not axes:  # A block of one value counts as lying along the last axis.
+        axes = [len(shape) - 1]
     # A block that covers all of its axes is a whole row.
     if all([is_spanned[axis] for axis in axes]):
         return [-1], axes
     if len(axes) > 2:
         raise NoEquivalentError(f"A block spans at most two axes, but this one is {sizes}.")
     return [sizes[axis] for axis in axes], axes
+
+
+def _zero_point_of(theirs: Any, grid_shape: list[int]) -> Tensor | None:
+    """Returns the int8 zero points of torchao's tensor in this shape, or None if it has none."""
+    zero_point = getattr(theirs, "zero_point", None)
+    if zero_point is None:
+        return None
+    if not zero_point.is_meta and not zero_point.any():
+        return None  # torchao stores zeros for a symmetric tensor.
+    return zero_point.to(torch.int8).reshape(grid_shape)
 
 
 def _from_grid(theirs: Any) -> QuantizedTensor:
@@ -70,17 +81,15 @@ def _from_grid(theirs: Any) -> QuantizedTensor:
     sizes = _block_sizes(theirs)
     # Our scheme's block, such as [32], and its axes. The block is empty for a whole tensor.
     block, axes = _block_and_axes(sizes, shape)
-    grid: list[int] = []  # The shape of the scales. That of a whole tensor is a scalar.
+    grid_shape: list[int] = []  # The shape of the scales. That of a whole tensor is a scalar.
     if block:
-        grid = [ceil_div(length, size) for length, size in zip(shape, sizes, strict=True)]
-    zero_point = getattr(theirs, "zero_point", None)
-    if zero_point is not None and not zero_point.is_meta and not zero_point.any():
-        zero_point = None  # torchao stores zeros for a symmetric tensor.
+        grid_shape = [ceil_div(length, size) for length, size in zip(shape, sizes, strict=True)]
+    zero_point = _zero_point_of(theirs, grid_shape)
     return QuantizedTensor(
         theirs.qdata,
-        theirs.scale.reshape(grid),
+        theirs.scale.reshape(grid_shape),
         Scheme(theirs.qdata.dtype, block, zero_point=zero_point is not None),
-        zero_point=None if zero_point is None else zero_point.to(torch.int8).reshape(grid),
+        zero_point=zero_point,
         axis=axes,
         dtype=theirs.dtype,
     )
@@ -98,10 +107,13 @@ def _from_microscaled(theirs: Any) -> QuantizedTensor:
     # An NVFP4Tensor has no `elem_dtype`, and only it has the `per_tensor_scale` above.
     their_element = getattr(theirs, "elem_dtype", torch.float4_e2m1fn_x2)
     element = next(name for name, dtype in _MX_ELEMENTS.items() if dtype == their_element)
+    if format_of(element).bits == 6:  # torchao gives each FP6 code a byte, and we pack them.
+        data = pack(data, 6)
+    if theirs.is_swizzled_scales:  # We hold the tiles as one run of bytes.
+        scale = scale.reshape(-1)
     q = QuantizedTensor(
-        # torchao gives each FP6 code a byte, and we pack them.
-        pack(data, 6) if format_of(element).bits == 6 else data,
-        scale.reshape(-1) if theirs.is_swizzled_scales else scale,
+        data,
+        scale,
         Scheme(element, theirs.block_size, scale.dtype, global_scale=global_scale is not None),
         global_scale=global_scale,
         dtype=theirs.dtype,
@@ -140,11 +152,12 @@ def _to_grid(q: QuantizedTensor, element: str) -> Tensor:
         length if extent == -1 else min(extent, length)
         for length, extent in zip(q.shape, shapes.block_extents_of(q), strict=True)
     ]
-    grid = [length // size for length, size in zip(q.shape, block_sizes, strict=True)]
+    grid_shape = [length // size for length, size in zip(q.shape, block_sizes, strict=True)]
+    scale = q.scale.reshape(grid_shape)
     if element != "int8":
-        return classes.Float8Tensor(q.data, q.scale.reshape(grid), block_sizes, dtype=q.dtype)
-    zero_point = None if q.zero_point is None else q.zero_point.reshape(grid)
-    return classes.Int8Tensor(q.data, q.scale.reshape(grid), block_sizes, q.dtype, zero_point)
+        return classes.Float8Tensor(q.data, scale, block_sizes, dtype=q.dtype)
+    zero_point = None if q.zero_point is None else q.zero_point.reshape(grid_shape)
+    return classes.Int8Tensor(q.data, scale, block_sizes, q.dtype, zero_point)
 
 
 def _microscaled_codes(q: QuantizedTensor) -> Tensor:
@@ -153,6 +166,26 @@ def _microscaled_codes(q: QuantizedTensor) -> Tensor:
     if bits == 8:
         return q.data
     return unpack(q.data, 6) if bits == 6 else as_bytes(q.data)
+
+
+def _microscaled_scales(q: QuantizedTensor) -> Tensor:
+    """Returns the scales as torchao holds them. It views each tile of 128 x 4 scales as 32 x 16."""
+    if not q.swizzled:
+        return q.scale
+    *batch, rows, _ = q.shape
+    return q.scale.view(*batch, 32 * ceil_div(rows, 128), -1)
+
+
+def _in_microscaled_layout(q: QuantizedTensor) -> QuantizedTensor:
+    """Returns `q` contiguous, with its scales swizzled only where torchao can hold them so."""
+    # torchao swizzles a batch as one tall matrix, and shapes the scales with the batch axes in
+    # front. That works only if each matrix has whole tiles of 128 rows; otherwise it gets a grid.
+    if q.swizzled and (q.ndim == 2 or q.shape[-2] % 128 == 0):
+        rearranged = shapes.with_scale_tiles(q, tile_batch_dims=0)
+    else:
+        rearranged = shapes.with_plain_scales(q)
+    # If the scales had to be copied, so are the codes. A later write cannot then change only one.
+    return shapes.sharing_all_or_nothing(q, rearranged).contiguous()
 
 
 def _to_microscaled(q: QuantizedTensor, element: str) -> Tensor:
@@ -164,30 +197,25 @@ def _to_microscaled(q: QuantizedTensor, element: str) -> Tensor:
     if q.axis != q.ndim - 1:
         upright = _to_microscaled(q.mT, element)
         return upright.t() if q.ndim == 2 else upright.transpose(-2, -1)
-    # torchao swizzles a batch as one tall matrix, and shapes the scales with the batch axes in
-    # front. That works only if each matrix has whole tiles of 128 rows; otherwise it gets a grid.
-    is_swizzled = q.swizzled and (q.ndim == 2 or q.shape[-2] % 128 == 0)
-    # 0 asks for the tiles of one tall matrix, and None for a plain grid.
-    rearranged = shapes.with_scale_tiles(q, tile_batch_dims=0 if is_swizzled else None)
-    # If the scales had to be copied, so are the codes. A later write cannot then change only one.
-    q = shapes.sharing_all_or_nothing(q, rearranged).contiguous()
+    q = _in_microscaled_layout(q)
     block_size = q.scheme.block[0]
-    scale = q.scale
-    if is_swizzled:  # torchao views each tile of 128 x 4 scales as 32 x 16.
-        scale = scale.view(*q.shape[:-2], 32 * ceil_div(q.shape[-2], 128), -1)
+    scale = _microscaled_scales(q)
     data = _microscaled_codes(q)
     is_nvfp4 = format_of(q.scheme.scale).has_zero  # MX scales are E8M0, which has no zero.
-    # In both classes, the None below is a setting for the activations, which q does not have.
+    activation_options = None  # torchao's tensors can carry these, and `q` has none.
     if is_nvfp4:
         nvfp4 = require("torchao.prototype.mx_formats.nvfp4_tensor", "torchao")
         global_scale = q.global_scale
         if global_scale is not None and global_scale.dim():  # A stack has one for each matrix.
             global_scale = global_scale.view(-1, 1, 1)
-        return nvfp4.NVFP4Tensor(data, scale, block_size, q.dtype, global_scale, None, is_swizzled)
+        return nvfp4.NVFP4Tensor(
+            data, scale, block_size, q.dtype, global_scale, activation_options, q.swizzled
+        )
     mx = require("torchao.prototype.mx_formats.mx_tensor", "torchao")
+    their_element = _MX_ELEMENTS[element]
     preference = mx.KernelPreference.AUTO
     return mx.MXTensor(
-        data, scale, _MX_ELEMENTS[element], block_size, q.dtype, preference, None, is_swizzled
+        data, scale, their_element, block_size, q.dtype, preference, activation_options, q.swizzled
     )
 
 

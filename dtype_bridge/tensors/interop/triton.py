@@ -67,7 +67,9 @@ def _codes_and_box(q: QuantizedTensor, block: Sequence[int]) -> tuple[Tensor, li
     if not is_tma_aligned(matrices, unit_axis=2):
         codes = with_aligned_rows(codes)
     box = [block_rows, block_depth * bits // 8]
-    return codes, [1, *box] if q.ndim == 3 else box
+    if q.ndim == 3:
+        box = [1, *box]
+    return codes, box
 
 
 def _tiles_and_box(q: QuantizedTensor, block: Sequence[int]) -> tuple[Tensor, list[int]]:
@@ -80,7 +82,9 @@ def _tiles_and_box(q: QuantizedTensor, block: Sequence[int]) -> tuple[Tensor, li
     is_e8m0 = q.scheme.scale == DataType.FLOAT8_E8M0FNU
     scales = as_bytes(q.scale) if is_e8m0 else q.scale  # Triton has no E8M0 type.
     tile_depth = 4 * q.scheme.block[0]
-    tiles = scales.view(-1, ceil_div(q.shape[-2], 128), ceil_div(q.shape[-1], tile_depth), 2, 256)
+    tiles_down = ceil_div(q.shape[-2], 128)
+    tiles_across = ceil_div(q.shape[-1], tile_depth)
+    tiles = scales.view(-1, tiles_down, tiles_across, 2, 256)
     return tiles, [1, block_rows // 128, block_depth // tile_depth, 2, 256]
 
 
@@ -97,7 +101,7 @@ def triton_operand(q: QuantizedTensor, block: Sequence[int] = (128, 128)) -> Tri
     is_transposed = axes_of(q.axis)[-1] == q.ndim - 2  # It came as [K, rows].
     if is_transposed:
         q = q.mT
-    q = with_tiled_scales(q, "q")  # It swizzles the scales. "q" names the operand in errors.
+    q = with_tiled_scales(q, role="q")
     scheme = q.scheme
     has_known_block = scheme.block[0] == _DOT_SCALED_BLOCKS[scheme.scale]
     if scheme.element not in DOT_SCALED_FORMATS or not has_known_block:
