@@ -26,7 +26,7 @@ from dtype_bridge.layouts.fused import fused_sets
 from dtype_bridge.models.layers.kinds import kind_of
 from dtype_bridge.models.layers.storage import layer_plans_of
 from dtype_bridge.models.plans.disk_names import DiskNames
-from dtype_bridge.models.plans.entries import SKIPPED, LayerPlan, as_target
+from dtype_bridge.models.plans.entries import SKIPPED, LayerPlan, Target, as_target
 from dtype_bridge.models.plans.inventory import FORWARD_REPLACED, Reservation, Survey
 from dtype_bridge.models.plans.patterns import Names, Pattern, patterns
 from dtype_bridge.plumbing.module_names import lineage, parent_of, shown
@@ -88,6 +88,15 @@ def spelled_out(scheme: object, activations: object) -> tuple[object, object]:
     return scheme, activations
 
 
+def _check_scale_rule(scheme: Target | None, scale_rule: str | None) -> None:
+    """Raises if both are given, and the scheme does not have that rule."""
+    if scheme is None or scale_rule is None:
+        return
+    if not isinstance(scheme, Scheme):
+        raise ArgumentError(f"{scheme} has no scales, so it takes no scale_rule.")
+    scale_rule_for(scheme, scale_rule)  # Raises if it has no such rule.
+
+
 def choice_of(options: Mapping[str, Any]) -> Choice:
     """Checks the options, and returns them as schemes, dtypes and rule names.
 
@@ -100,13 +109,11 @@ def choice_of(options: Mapping[str, Any]) -> Choice:
     names_a_pair = weight_scheme is not options.get("scheme")  # Such as W8A8.
     if names_a_pair:
         options = {**options, "scheme": weight_scheme, "activations": input_scheme}
-    choice = {
-        key: None if value is None else _READERS[key](value) for key, value in options.items()
-    }
-    if choice.get("scale_rule") is not None and choice.get("scheme") is not None:
-        if not isinstance(choice["scheme"], Scheme):
-            raise ArgumentError(f"{choice['scheme']} has no scales, so it takes no scale_rule.")
-        scale_rule_for(choice["scheme"], choice["scale_rule"])  # Raises if it has no such rule.
+    choice: Choice = {}
+    for key, value in options.items():
+        parse = _READERS[key]
+        choice[key] = None if value is None else parse(value)
+    _check_scale_rule(choice.get("scheme"), choice.get("scale_rule"))
     return choice
 
 
@@ -116,13 +123,14 @@ def _overridden(default: Choice, override: object) -> Choice:
     `override` is a scheme such as "fp8", or a dict such as {"scheme": "fp8", "rotate": 32}. If the
     resulting scheme does not have the default's scale_rule, that rule is dropped.
     """
-    of_override = choice_of(override if isinstance(override, Mapping) else {"scheme": override})
+    options = override if isinstance(override, Mapping) else {"scheme": override}
+    override_choice = choice_of(options)
     try:
-        return choice_of(default | of_override)
+        return choice_of(default | override_choice)
     except ArgumentError:  # The scheme and the scale_rule do not go together.
-        if "scale_rule" in of_override:
+        if "scale_rule" in override_choice:
             raise
-        return default | of_override | {"scale_rule": None}
+        return default | override_choice | {"scale_rule": None}
 
 
 def _layers_below(spellings: Mapping[str, list[str]]) -> dict[str, list[str]]:
@@ -152,7 +160,9 @@ class Selection:
 
     @functools.cached_property
     def _layers_below_on_disk(self) -> dict[str, list[str]]:
-        return _layers_below(DiskNames(self._survey.model).spellings_of_layers(self._survey))
+        """The layers at or below each name that a checkpoint or its config may use."""
+        disk_names = DiskNames(self._survey.model)
+        return _layers_below(disk_names.spellings_of_layers(self._survey))
 
     def named(self, pattern: Pattern) -> set[str]:
         """Returns the modules and weights that the pattern itself matches.
@@ -207,6 +217,44 @@ def _layers_to_override(
     return layers
 
 
+def _without_rotation(choice: Choice) -> Choice:
+    return choice | {"rotate": None}
+
+
+def _override_choices(
+    selection: Selection,
+    overrides: Mapping[Pattern, object],
+    default: Choice,
+    reserved: Mapping[str, Reservation],
+    biased: set[str],
+) -> dict[str, Choice]:
+    """Returns the choice of each layer that an override covers. The last such override wins.
+
+    An override takes the options that it lacks from `default`, except that the `biased` layers do
+    not take its rotation.
+    """
+    choices: dict[str, Choice] = {}
+    for pattern, override in overrides.items():
+        with naming(f"The override for {pattern}"):
+            choice_if_unbiased = _overridden(default, override)
+            choice_if_biased = _overridden(_without_rotation(default), override)
+        for name in _layers_to_override(selection, pattern, reserved):
+            choice = choice_if_biased if name in biased else choice_if_unbiased
+            # An override of None leaves the layer alone.
+            choices[name] = choice if choice["scheme"] else {"reason": SKIPPED}
+    return choices
+
+
+def _with_tied_layers(survey: Survey, overridden: dict[str, Choice]) -> dict[str, Choice]:
+    """Returns these choices, each also for the layers tied to it that have none of their own."""
+    inherited = {}
+    for name, choice in overridden.items():
+        for holder in survey.tie(name):
+            if holder in survey.layers:
+                inherited[holder] = choice
+    return inherited | overridden
+
+
 def choose(
     survey: Survey,
     default: Choice,
@@ -227,34 +275,30 @@ def choose(
         raise ArgumentError(f"overrides maps patterns to schemes, but is {overrides!r}.")
     selection = Selection(survey)
     skip_patterns = patterns(skip)
-    override_patterns = patterns(list(overrides))
+    override_by_pattern = {Pattern(given): override for given, override in overrides.items()}
 
+    choices = dict.fromkeys(survey.layers, default)
     # vLLM cannot rotate a layer that has a bias, so the default leaves those unrotated.
     biased = served_with_bias(survey) if default.get("rotate") else set()
-    unrotated_default = default | {"rotate": None}
-    choices = {name: unrotated_default if name in biased else default for name in survey.layers}
-    choices |= {name: {"reason": reservation.reason} for name, reservation in reserved.items()}
-
-    overridden: dict[str, Choice] = {}  # A later override replaces an earlier one.
-    for pattern in override_patterns:
-        with naming(f"The override for {pattern}"):
-            choice_if_unbiased = _overridden(default, overrides[pattern.given])
-            choice_if_biased = _overridden(unrotated_default, overrides[pattern.given])
-        for name in _layers_to_override(selection, pattern, reserved):
-            choice = choice_if_biased if name in biased else choice_if_unbiased
-            # An override of None leaves the layer alone.
-            overridden[name] = choice if choice["scheme"] else {"reason": SKIPPED}
-    # An override for a layer also holds for the layers tied to it, unless they have their own.
-    for name, choice in overridden.items():
-        for holder in survey.tie(name):
-            if holder in choices:
-                choices[holder] = overridden.get(holder, choice)
+    choices |= dict.fromkeys(biased, _without_rotation(default))
+    for name, reservation in reserved.items():
+        choices[name] = {"reason": reservation.reason}
+    overridden = _override_choices(selection, override_by_pattern, default, reserved, biased)
+    choices |= _with_tied_layers(survey, overridden)
 
     # `skip` comes last. It covers the modules that it matches, and all the layers below them.
     skipped = {name for pattern in skip_patterns for name in selection.named(pattern)}
     for name in selection.covered(skipped):
         choices[name] = {"reason": SKIPPED}
-    return choices, sorted(skipped), skip_patterns + override_patterns
+    return choices, sorted(skipped), [*skip_patterns, *override_by_pattern]
+
+
+def _left_alone(entry: LayerPlan, layer: nn.Module, reason: str) -> LayerPlan:
+    """Returns the entry with this reason, and with the scheme of any earlier conversion in it."""
+    earlier_entry = layer_plans_of(layer).get(entry.weight)
+    if earlier_entry:
+        reason += f", and stays {earlier_entry.scheme}"
+    return replace(entry, reason=reason)
 
 
 def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
@@ -265,19 +309,17 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
     """
     entry = survey.layers[name]
     layer = survey.layer(name)
-    # The layer cannot be converted, or no scheme was chosen for it.
-    if entry.reason or not choice.get("scheme"):
-        reason = entry.reason or choice.get("reason") or SKIPPED
-        # If the model was converted before, this is the entry that the weight got then.
-        earlier_conversion = layer_plans_of(layer).get(entry.weight)
-        if earlier_conversion:
-            reason += f", and stays {earlier_conversion.scheme}"
-        return replace(entry, reason=reason)
+    if entry.reason:  # The layer cannot be converted.
+        return _left_alone(entry, layer, entry.reason)
+    if not choice.get("scheme"):
+        return _left_alone(entry, layer, choice.get("reason") or SKIPPED)
+
     # MultiheadAttention reads its output projection's weight, and never calls that layer.
     is_only_read = isinstance(survey.modules[parent_of(entry.module)], nn.MultiheadAttention)
     is_plain_dtype = not isinstance(choice["scheme"], Scheme)
     if is_only_read and is_plain_dtype:
         return replace(entry, reason="MultiheadAttention needs it in its own dtype")
+
     kind = kind_of(layer)  # Its `takes_inputs` says whether we run the layer's product ourselves.
     if is_only_read or kind is None or not kind.takes_inputs:
         choice = choice | {"activations": None, "rotate": None}
@@ -323,6 +365,19 @@ def decide(survey: Survey, choices: dict[str, Choice]) -> dict[str, LayerPlan]:
     return layers
 
 
+def _members_of_groups(matches: list[list[str]], layers: dict[str, LayerPlan]) -> list[list[str]]:
+    """Returns the layers of each group, given the layers that each of a list's patterns covers."""
+    is_one_group = all(len(names) <= 1 for names in matches)
+    members_by_parent = defaultdict(list)
+    for name in itertools.chain.from_iterable(matches):
+        scheme = layers[name].scheme
+        has_tensor_scale = isinstance(scheme, Scheme) and can_be_static(scheme)
+        if has_tensor_scale:
+            parent = "" if is_one_group else parent_of(name)
+            members_by_parent[parent].append(name)
+    return list(members_by_parent.values())
+
+
 def grouped(
     survey: Survey, layers: dict[str, LayerPlan], groups: Iterable[object]
 ) -> tuple[dict[str, LayerPlan], list[Pattern]]:
@@ -345,15 +400,9 @@ def grouped(
         tried += group_patterns
         # For each pattern, the layers at or below the modules that it matches.
         matches = [selection.covered(selection.named(pattern)) for pattern in group_patterns]
-        is_one_group = all(len(names) <= 1 for names in matches)
-        by_parent = defaultdict(list)
-        for name in itertools.chain.from_iterable(matches):
-            scheme = layers[name].scheme
-            if isinstance(scheme, Scheme) and can_be_static(scheme):  # It has a tensor-level scale.
-                by_parent["" if is_one_group else parent_of(name)].append(name)
-        for names in by_parent.values():
-            for name in names:
-                layers[name] = replace(layers[name], group=names[0])
+        for members in _members_of_groups(matches, layers):
+            for name in members:
+                layers[name] = replace(layers[name], group=members[0])
     return layers, tried
 
 
@@ -402,6 +451,41 @@ def coarse_scales(layers: Mapping[str, LayerPlan]) -> list[str]:
     return []
 
 
+def _is_skipped(name: str, skipped: list[str]) -> bool:
+    """Returns whether the name is at or below one of the `skipped` modules."""
+    return not set(lineage(name)).isdisjoint(skipped)
+
+
+def _hooked_layers_note(survey: Survey, skipped: list[str]) -> list[str]:
+    """Returns a note if hooks keep some layers outside the `skipped` modules unconverted."""
+    hooked = [
+        name
+        for name, entry in survey.layers.items()
+        if entry.reason == FORWARD_REPLACED and not _is_skipped(name, skipped)
+    ]
+    if not hooked:
+        return []
+    return [f"Not converted, since a hook has replaced the forward: {titles(hooked)}."]
+
+
+def _large_weights_note(survey: Survey, skipped: list[str]) -> list[str]:
+    """Returns a note if large weights outside the `skipped` modules are in no convertible layer."""
+    large_names = []
+    for name, parameter in survey.others.items():
+        is_large = not nn.parameter.is_lazy(parameter) and parameter.numel() >= _LARGE
+        if is_large and not _is_skipped(name, skipped):
+            large_names.append(name)
+    if not large_names:
+        return []
+    first, *others = large_names
+    owner_class = type(survey.modules[parent_of(first)]).__name__
+    more = f", and so do {len(others)} more like it" if others else ""
+    return [
+        f"The large weight {first} of {owner_class} stays unconverted{more}. "
+        "models.register_layer adds a kind of layer."
+    ]
+
+
 def report(
     survey: Survey, tried: list[Pattern], skipped: list[str], more_notes: Sequence[str] = ()
 ) -> tuple[str, ...]:
@@ -412,27 +496,8 @@ def report(
     """
     notes = [f"{pattern} matches nothing in the model." for pattern in tried if not pattern.matched]
     notes += more_notes
-    hooked = [
-        name
-        for name, entry in survey.layers.items()
-        if entry.reason == FORWARD_REPLACED and set(lineage(name)).isdisjoint(skipped)
-    ]
-    if hooked:
-        notes.append(f"Not converted, since a hook has replaced the forward: {titles(hooked)}.")
-    # `survey.others` has the parameters that belong to no layer that can be converted.
-    large_names = [
-        name
-        for name, parameter in survey.others.items()
-        if not nn.parameter.is_lazy(parameter) and parameter.numel() >= _LARGE
-        if set(lineage(name)).isdisjoint(skipped)
-    ]
-    if large_names:
-        owner = type(survey.modules[parent_of(large_names[0])]).__name__
-        more = f", and so do {len(large_names) - 1} more like it" if len(large_names) > 1 else ""
-        notes.append(
-            f"The large weight {large_names[0]} of {owner} stays unconverted{more}. "
-            "models.register_layer adds a kind of layer."
-        )
+    notes += _hooked_layers_note(survey, skipped)
+    notes += _large_weights_note(survey, skipped)
     for note in notes:
         # Level 4 is the user's call of `models.plan`.
         warnings.warn(note, stacklevel=4)

@@ -122,11 +122,23 @@ class DiskNames:
                 renamed = [hf.renamed_by(transform, each)[0] for each in candidates]
                 candidates = list(dict.fromkeys([*renamed, *candidates]))
         saved, *others = candidates  # The first has been through every renaming.
-        return [saved, *[other for other in others if self.renamed(other) == name]]
+        loaded_as_name = [other for other in others if self.renamed(other) == name]
+        return [saved, *loaded_as_name]
 
     def reverse_converter(self, name: str) -> hf.WeightTransform | None:
         """Returns what transformers does to this tensor on saving, if more than a renaming."""
         return self._converted(self.bare(name), self._reverse).converter
+
+    def _splits_anyway(self, experts: nn.Module) -> bool:
+        """Returns whether we split this module's stacks on disk, though transformers does not.
+
+        Llama 4's stacks are always split, and others only on request and if they can be.
+        """
+        is_llama4 = hf.LLAMA4_EXPERTS_CLASS.endswith(f".{original_class(experts).__name__}")
+        # It is false if the gate and up projections are interleaved, and not side by side.
+        is_concatenated = getattr(experts, "is_concatenated", True)
+        can_be_split = is_concatenated and not getattr(experts, "has_bias", False)
+        return is_llama4 or (self.splits_experts and can_be_split)
 
     def expert_layers(self, name: str, experts: nn.Module) -> list[str] | None:
         """Returns the Linears that a stack is split into on disk, with * for the expert's number.
@@ -139,12 +151,7 @@ class DiskNames:
         # The names of one expert's Linears, such as ["gate_proj", "up_proj"].
         parts = hf.expert_parts(self.reverse_converter(name))
         if parts is None:  # transformers itself does not split this stack.
-            is_llama4 = hf.LLAMA4_EXPERTS_CLASS.endswith(f".{original_class(experts).__name__}")
-            # It is false if the gate and up projections are interleaved, and not side by side.
-            is_concatenated = getattr(experts, "is_concatenated", True)
-            can_be_split = is_concatenated and not getattr(experts, "has_bias", False)
-            # Llama 4's stacks are always split, and others only on request and if they can be.
-            if not (is_llama4 or (self.splits_experts and can_be_split)):
+            if not self._splits_anyway(experts):
                 return None
             parts = list(_USUAL_PARTS.get(weight, (weight,)))
         # Renamings apply to whole tensor names, so the first expert's weight is renamed, and its
@@ -166,6 +173,19 @@ class DiskNames:
         mixed = [joined(parent_of(each), last_part) for each in on_disk]
         return [*on_disk, in_memory, *mixed]
 
+    def _experts_module_spellings(self, module: str, layers_on_disk: list[str]) -> list[str]:
+        """Returns the names of a module of experts, those on disk first and `module` last.
+
+        `layers_on_disk` is what `expert_layers` gives for one of its stacks, or else empty.
+        """
+        names = []
+        if layers_on_disk:  # "mlp.experts.*.up_proj" gives "mlp.experts".
+            names.append(layers_on_disk[0].partition(".*.")[0])
+        # ".0" is added and taken off again, since a renaming may match on the dot after the module.
+        first_expert_on_disk = self._possible_on_disk(f"{module}.0")
+        names += [parent_of(name) for name in first_expert_on_disk]
+        return [*names, module]
+
     def _stack_spellings(self, name: str, experts: nn.Module) -> list[str]:
         """Returns the names that a config may give a stack of experts.
 
@@ -174,21 +194,18 @@ class DiskNames:
         """
         module, _, weight = self.bare(name).rpartition(".")
         layers_on_disk = self.expert_layers(name, experts) or []
-        # A stem is a name of the experts' module, and a part is that of one Linear of an expert.
-        # ".0" is added and taken off again, since a renaming may match on the dot after the module.
-        stems = [*map(parent_of, self._possible_on_disk(f"{module}.0")), module]
-        if layers_on_disk:  # "mlp.experts.*.up_proj" has the stem "mlp.experts".
-            stems.insert(0, layers_on_disk[0].partition(".*.")[0])
-        # Each stem is paired with each part, whether that is its name on disk or the usual one.
-        usual_parts = _USUAL_PARTS.get(weight, (weight,))
+        module_names = self._experts_module_spellings(module, layers_on_disk)
+        # A part is the name of one Linear of an expert, such as "up_proj".
         parts_on_disk = [layer.rpartition(".")[2] for layer in layers_on_disk]
+        usual_parts = _USUAL_PARTS.get(weight, (weight,))
         parts = dict.fromkeys([*parts_on_disk, *usual_parts])
-        usual_layers = [f"{stem}.*.{part}" for stem in stems for part in parts]
-        first_experts_layers = [
-            layer.replace("*", "0") for layer in (*layers_on_disk, *usual_layers)
-        ]
+
+        layers = list(layers_on_disk)
+        for module_name in module_names:
+            layers += [f"{module_name}.*.{part}" for part in parts]
+        first_experts_layers = [layer.replace("*", "0") for layer in layers]
         stack_on_disk = self.on_disk(name).removesuffix(".weight")
-        return [*first_experts_layers, stack_on_disk, *stems]
+        return [*first_experts_layers, stack_on_disk, *module_names]
 
     def spellings(self, name: str, experts: nn.Module | None = None) -> list[str]:
         """Returns the names that a config may give this weight's layer, the one on disk first.

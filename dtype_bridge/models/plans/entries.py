@@ -116,6 +116,7 @@ class LayerPlan:
 
     @property
     def is_static(self) -> bool:
+        """Whether the input's scale comes from calibration, and is not computed at each call."""
         return can_be_static(self.activations) and self.input_range is not None
 
     @property
@@ -203,7 +204,7 @@ class OperatorPlan:
 
     @property
     def nbytes(self) -> int:
-        """A scale and a zero point for each input."""
+        """The bytes of a scale and a zero point for each input, if the inputs are quantized."""
         return 0 if self.activations is None else 2 * _FLOAT32_BYTES * len(self.input_ranges)
 
 
@@ -216,10 +217,12 @@ class CachePlan:
 
     @property
     def nbytes(self) -> int:
+        """The bytes of its two scales, one for the keys and one for the values."""
         return 2 * _FLOAT32_BYTES
 
 
 def operator_name(module: str, kind: str, index: int) -> str:
+    """Returns a name such as "block:add#0", for the first add that the module "block" calls."""
     return f"{module}:{kind}#{index}"
 
 

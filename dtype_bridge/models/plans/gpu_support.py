@@ -36,7 +36,7 @@ class SupportTable(dict[str, Support]):
 
     @property
     def launches(self) -> int:
-        """Those of one call of each layer."""
+        """The number of kernels launched if each layer is called once."""
         return sum(support.launches for support in self.values())
 
     @property
@@ -64,7 +64,8 @@ def _static_input_scales(entry: LayerPlan) -> list[Tensor]:
         return []
     scale = torch.empty((), dtype=torch.float32, device="meta")
     zero_point = torch.empty((), dtype=torch.uint8, device="meta")
-    return [scale, zero_point][: static_count(entry.activations)]
+    count = static_count(entry.activations)  # 2 if the scheme has a zero point.
+    return [scale, zero_point][:count]
 
 
 def _prepared_input(entry: LayerPlan, shape: Sequence[int]) -> tuple[Operand, Cost]:
@@ -174,6 +175,22 @@ def _support_of(entry: LayerPlan, gpu: object, rows: int) -> Support:
     return _with_cost(support, input_cost)
 
 
+def _anonymous(entry: LayerPlan) -> LayerPlan:
+    """Returns the entry without the fields that do not affect its graph.
+
+    Layers that run the same graph are then equal, and are checked once.
+    """
+    return replace(
+        entry,
+        module="",
+        group=None,
+        sqnr=None,
+        input_range=() if entry.is_static else None,  # Any value but None keeps it static.
+        norm=None,
+        relu=None,
+    )
+
+
 def of_layers(layers: Mapping[str, LayerPlan], gpu: object, rows: int) -> SupportTable:
     """Returns how the GPU runs each converted layer.
 
@@ -186,16 +203,6 @@ def of_layers(layers: Mapping[str, LayerPlan], gpu: object, rows: int) -> Suppor
     table = SupportTable()
     with progress("Checking", len(converted)) as advance:
         for name, entry in converted.items():
-            # Without these fields, layers that run the same graph are equal, and are checked once.
-            anonymous = replace(
-                entry,
-                module="",
-                group=None,
-                sqnr=None,
-                input_range=() if entry.is_static else None,  # Any value but None keeps it static.
-                norm=None,
-                relu=None,
-            )
-            table[name] = support_of(anonymous)
+            table[name] = support_of(_anonymous(entry))
             advance()
     return table

@@ -22,48 +22,65 @@ def _never_quantized(recipe: HfQuantization, model: nn.Module) -> list[str]:
     return hf.float32_modules(model) + hf.strict_float32_modules(model)
 
 
+def _exempt_layers(recipe: HfQuantization, survey: Survey, model: nn.Module) -> set[str]:
+    """Returns the layers that stay unquantized, whatever the config's rules say.
+
+    `model` is the survey's, without torch.compile's and peft's wrappers.
+    """
+    never_quantized = _never_quantized(recipe, model)
+    is_multimodal = any(name.endswith("language_model") for name in survey.modules)
+    # `text_only` means that the quantization config stands inside the model's text_config.
+    covers_only_text = recipe.text_only and is_multimodal
+    exempt = set()
+    for name in survey.layers:
+        is_text = "language_model" in name or "lm_head" in name
+        # The dots make a module such as "norm" match whole parts of the name only.
+        is_never_quantized = any(f".{module}." in f".{name}." for module in never_quantized)
+        if (covers_only_text and not is_text) or is_never_quantized or survey.in_adapter(name):
+            exempt.add(name)
+    return exempt
+
+
+def _class_names(survey: Survey, name: str) -> list[str]:
+    """Returns the class names by which a config may pick this layer: its own and its bases'."""
+    class_names = [cls.__name__ for cls in original_class(survey.layer(name)).__mro__]
+    if survey.layers[name].batch_dims:  # It is a stack of experts. To a config, each is a Linear.
+        class_names.append("Linear")
+    return class_names
+
+
+def _absent_targets(
+    recipe: HfQuantization, survey: Survey, spellings_by_layer: dict[str, list[str]]
+) -> list[str]:
+    """Returns the config's targets that are no module or layer of the model, in any spelling."""
+    known_names = set(survey.modules)
+    for spellings in spellings_by_layer.values():
+        for spelling in spellings:
+            known_names.update(lineage(spelling))  # The name, and those of the modules above it.
+    # A target such as "mlp.experts.3.up_proj" counts as present if "mlp" is.
+    return [
+        target for target in recipe.targets if target.partition(".experts.")[0] not in known_names
+    ]
+
+
 def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choice], list[str]]:
     """Returns each layer's choice, and the config's targets that the model lacks.
 
     A target is a module that the config names in full, such as "model.layers.0.mlp.up_proj".
     """
     disk_names = DiskNames(survey.model)
-    never_quantized = _never_quantized(recipe, disk_names.model)
-    is_multimodal = any(name.endswith("language_model") for name in survey.modules)
-
-    def is_exempt(name: str) -> bool:
-        """Returns whether the layer stays unquantized, whatever the config's rules say."""
-        is_text = "language_model" in name or "lm_head" in name
-        # `text_only` means that the quantization config stands inside the model's text_config.
-        if recipe.text_only and is_multimodal and not is_text:
-            return True
-        # The dots make a module such as "norm" match whole parts of the name only.
-        if any(f".{module}." in f".{name}." for module in never_quantized):
-            return True
-        return survey.in_adapter(name)
-
+    exempt = _exempt_layers(recipe, survey, disk_names.model)
+    spellings_by_layer = disk_names.spellings_of_layers(survey)
     choices: dict[str, Choice] = {}
-    known_names = set(survey.modules)  # Every name that a config may give a module or a layer.
-    for name, spellings in disk_names.spellings_of_layers(survey).items():
-        for spelling in spellings:
-            known_names.update(lineage(spelling))  # The name, and those of the modules above it.
-        if is_exempt(name):
+    for name, spellings in spellings_by_layer.items():
+        if name in exempt:
             choices[name] = {"reason": IGNORED.reason}
             continue
-        # A config may also pick layers by class, so it is given the names of this one's and its
-        # bases.
-        classes = [cls.__name__ for cls in original_class(survey.layer(name)).__mro__]
-        if survey.layers[name].batch_dims:  # To a config, each expert is a Linear.
-            classes.append("Linear")
-        declared = recipe.choose(spellings, classes)
+        declared = recipe.choose(spellings, _class_names(survey, name))
         choices[name] = {
             "scheme": declared.scheme,
             "activations": declared.activations,
             "rotate": declared.rotate,
             "reason": declared.reason,
         }
-    # A target such as "mlp.experts.3.up_proj" counts as present if "mlp" is.
-    absent = [
-        target for target in recipe.targets if target.partition(".experts.")[0] not in known_names
-    ]
-    return choices, absent
+    return choices, _absent_targets(recipe, survey, spellings_by_layer)

@@ -66,34 +66,55 @@ def label(module: str, weight: str) -> str:
     return module if weight == "weight" else joined(module, weight)
 
 
+def _parameter_obstacle(weight: nn.Parameter) -> str:
+    """Returns why a weight that is not yet quantized cannot be converted, or "" if it can."""
+    if type(weight) is not nn.Parameter and not is_dtensor(weight):
+        return f"its weight is a {type(weight).__name__}"
+    if weight.layout != torch.strided:
+        return "its weight is sparse"
+    if weight.dtype not in WIDE_FLOATS:  # The floats of 16 bits or more.
+        return f"its weight is {weight.dtype}"
+    return ""
+
+
+def _are_distinct_axes(axes: tuple[int, ...], rank: int) -> bool:
+    """Returns whether a tensor of this rank has all the axes, and no two of them are the same."""
+    if not all(-rank <= axis < rank for axis in axes):
+        return False
+    return len({axis % rank for axis in axes}) == len(axes)
+
+
+def _clashing_attribute(layer: nn.Module, kind: Kind) -> str | None:
+    """Returns an attribute of the layer that converting could overwrite, or None.
+
+    Converting adds attributes whose names start like "stored_weight_". Those that an earlier
+    conversion added do not clash.
+    """
+    prefixes = tuple(prefix_of(weight) for weight in kind.weights)
+    attributes = {*vars(layer), *own_tensors(layer), *children_of(layer)}
+    for name in attributes - set(stored_names(layer)):
+        if name.startswith(prefixes):
+            return name
+    return None
+
+
 def _obstacle(layer: nn.Module, weight: nn.Parameter | StoredWeight | None, kind: Kind) -> str:
     """Returns why the layer cannot be converted, or "" if it can."""
     if weight is None:
         return "its weight is computed, not a parameter"
-    if not isinstance(weight, StoredWeight):
-        if type(weight) is not nn.Parameter and not is_dtensor(weight):
-            return f"its weight is a {type(weight).__name__}"
-        if weight.layout != torch.strided:
-            return "its weight is sparse"
-        if weight.dtype not in WIDE_FLOATS:  # The floats of 16 bits or more.
-            return f"its weight is {weight.dtype}"
-    rank = len(weight.shape)
+    if not isinstance(weight, StoredWeight) and (obstacle := _parameter_obstacle(weight)):
+        return obstacle
     axes = (*kind.out_axes, kind.in_axis)
-    # An axis that is out of range, or the same as another, makes this set smaller than `axes`.
-    distinct_axes = {axis % rank for axis in axes if -rank <= axis < rank}
-    if len(distinct_axes) < len(axes):
+    if not _are_distinct_axes(axes, rank=len(weight.shape)):
         return f"a weight of shape {tuple(weight.shape)} has no distinct axes {axes}"
     if not reaches_own_forward(layer):
         return FORWARD_REPLACED
-    prefixes = tuple(map(prefix_of, kind.weights))
-    attributes = {*vars(layer), *own_tensors(layer), *children_of(layer)}
-    # Converting adds attributes whose names start like "stored_weight_". One that exists already
-    # would clash, unless an earlier conversion added it.
-    for name in attributes - {*stored_names(layer)}:
-        if name.startswith(prefixes):
-            return f"it has an attribute {name} of its own"
+    if attribute := _clashing_attribute(layer, kind):
+        return f"it has an attribute {attribute} of its own"
     # An nn.Embedding with `max_norm` renormalizes the rows that it looks up, in place.
-    return "max_norm rewrites its weight" if getattr(layer, "max_norm", None) else ""
+    if getattr(layer, "max_norm", None):
+        return "max_norm rewrites its weight"
+    return ""
 
 
 def _bias_parameters(layer: nn.Module, kind: Kind) -> dict[str, nn.Parameter]:
@@ -115,7 +136,40 @@ def _stored_tensors(layer: nn.Module, weight: str) -> dict[str, Tensor | None]:
 
 
 def _nbytes(tensors: Iterable[Tensor]) -> int:
-    return sum(t.numel() * t.dtype.itemsize for t in tensors if not nn.parameter.is_lazy(t))
+    """Returns the bytes of the tensors, without the lazy ones, which have no size yet."""
+    sized = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+    return sum(tensor.numel() * tensor.dtype.itemsize for tensor in sized)
+
+
+def _bias_bytes(layer: nn.Module, biases: list[Tensor], original_dtype: torch.dtype) -> int:
+    """Returns the bytes that the biases take in the layer as it was before any conversion."""
+    was_cast_to_plain_dtype = any(
+        not entry.is_quantized for entry in layer_plans_of(layer).values()
+    )
+    if was_cast_to_plain_dtype:
+        return sum(bias.numel() for bias in biases) * original_dtype.itemsize
+    return _nbytes(biases)
+
+
+def _aliases(modules: Mapping[str, nn.Module]) -> dict[nn.Module, list[str]]:
+    """Returns all the names of each module that is not TorchScript."""
+    aliases = defaultdict(list)
+    for name, module in modules.items():
+        if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks and no class.
+            aliases[module].append(name)
+    return aliases
+
+
+def _buffers_without_scales(model: nn.Module) -> dict[str, Tensor]:
+    """Returns the buffers, but for the scales of operators and KV caches.
+
+    Those are counted by their own entries in a plan.
+    """
+    return {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if not name.endswith(SCALES) and not parent_of(name).endswith(KV_CACHE)
+    }
 
 
 class Reservation(NamedTuple):
@@ -144,7 +198,7 @@ class ModelTensor(NamedTuple):
 
     @property
     def identity(self) -> int:
-        """It is the same for tied tensors."""
+        """A number that is the same for tied tensors, and differs for all others."""
         return tie_id_of(self.current)
 
     @property
@@ -168,38 +222,33 @@ class Survey:
 
     def __init__(self, model: nn.Module, stand_ins: Mapping[str, nn.Module] | None = None) -> None:
         check_model(model)
-        everywhere = model.named_modules(remove_duplicate=False)
-        # The child that converting adds for a KV cache is no part of the model.
-        self.modules = {name: module for name, module in everywhere if not name.endswith(KV_CACHE)}
+        self.model = model
+        self.modules = {
+            name: module
+            for name, module in model.named_modules(remove_duplicate=False)
+            if not name.endswith(KV_CACHE)  # Converting adds this child. It is not the model's.
+        }
         self.modules |= stand_ins or {}
         self.places = offloading.places_in(model)
         tie_placeholders(model, self.places)  # Restores the ties that offloading has undone.
-        self.aliases: dict[nn.Module, list[str]] = defaultdict(list)
-        for name, module in self.modules.items():
-            if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks and no class.
-                self.aliases[module].append(name)
-        self.model = model
+        self.aliases = _aliases(self.modules)
         # The paths of the Hugging Face models in it, which may include the root.
         self._hf_models = {
             name
             for name, module in self.modules.items()
             if hasattr(type(module), "save_pretrained")
         }
+
         self.layers: dict[str, LayerPlan] = {}
         self.holders: dict[int, list[str]] = defaultdict(list)  # By each weight's identity.
         self._counted: set[int] = set()  # The ids of the tensors whose bytes are counted already.
         # This fills `layers` and `holders`. A module that has several names goes by the first.
-        for module, (name, *_) in self.aliases.items():
-            self._add_module(name, module)
+        for module, names in self.aliases.items():
+            self._add_module(names[0], module)
+
         # The parameters and buffers that no layer has counted are the others.
         self.others = self._count_once(dict(model.named_parameters()))
-        # The scales of operators and KV caches are counted by their own entries in a plan.
-        buffers = {
-            name: buffer
-            for name, buffer in model.named_buffers()
-            if not name.endswith(SCALES) and not parent_of(name).endswith(KV_CACHE)
-        }
-        other_buffers = self._count_once(buffers)
+        other_buffers = self._count_once(_buffers_without_scales(model))
         self.other_bytes = _nbytes([*self.others.values(), *other_buffers.values()])
 
     def _add_module(self, name: str, module: nn.Module) -> None:
@@ -266,12 +315,21 @@ class Survey:
 
     def in_adapter(self, name: str) -> bool:
         """Whether a module or tensor belongs to one of peft's adapters."""
-        # For "fc.lora_A", the model is paired with "fc", and the module fc with "lora_A".
-        owners = [self.modules.get(above) for above in lineage(name)]
-        return any(
-            part in hf.adapter_children(owner)
-            for owner, part in zip(owners, name.split("."), strict=False)
-        )
+        # For "fc.lora_A", the pairs are ("", "fc") and ("fc", "lora_A").
+        for parent, child in zip(lineage(name), name.split("."), strict=False):
+            if child in hf.adapter_children(self.modules.get(parent)):
+                return True
+        return False
+
+    def _is_in_router(self, path: str) -> bool:
+        """Returns whether the module, or one above it, is the router of a mixture of experts."""
+        for parent, child in zip(lineage(path), path.split("."), strict=False):
+            if child in _ROUTERS and "experts" in children_of(self.modules[parent]):
+                return True
+            # In a Hugging Face model, the name "router" is enough.
+            if child == "router" and self._hf_models:
+                return True
+        return False
 
     def _special_role(self, name: str) -> str | None:
         """Returns why a layer is converted only on request, such as "a router", or else None."""
@@ -285,25 +343,24 @@ class Survey:
         parent_class = type(self.modules[parent_of(path)])
         if parent_class.__module__.startswith("sentence_transformers."):
             return "saved only unquantized by sentence-transformers"
-        # Any module on the way down to the layer may be the router.
-        for parent, child in zip(lineage(path), path.split("."), strict=False):
-            is_beside_experts = child in _ROUTERS and "experts" in children_of(self.modules[parent])
-            # In a Hugging Face model, the name "router" is enough.
-            if is_beside_experts or (child == "router" and self._hf_models):
-                return "a router"
-        return "kept in high precision by the model" if self._is_kept_by_model(path) else None
+        if self._is_in_router(path):
+            return "a router"
+        if self._is_kept_by_model(path):
+            return "kept in high precision by the model"
+        return None
 
     def reservations(self, embeddings: bool) -> dict[str, Reservation]:
         """Returns the layers that are converted only on request, such as routers and embeddings.
 
         If `embeddings` is true, the embeddings count as requested and are left out.
         """
-        roles = {name: self._special_role(name) for name in self.layers}
-        return {
-            name: Reservation(f"{role}, converted only on request")
-            for name, role in roles.items()
-            if role and not (embeddings and role == "an embedding")
-        }
+        reserved = {}
+        for name in self.layers:
+            role = self._special_role(name)
+            is_requested = embeddings and role == "an embedding"
+            if role and not is_requested:
+                reserved[name] = Reservation(f"{role}, converted only on request")
+        return reserved
 
     def _is_kept_by_model(self, module: str) -> bool:
         """Whether a Hugging Face model that holds the module lists it as sensitive.
@@ -320,6 +377,18 @@ class Survey:
                 return True
         return False
 
+    def _is_in_parameter_wrapper(self, path: str) -> bool:
+        """Returns whether peft's ParamWrapper, which adapts a bare parameter, holds the module."""
+        parent = self.modules[parent_of(path)]
+        return hasattr(parent, "parameter_name") and path.endswith("base_layer")
+
+    def _earlier_holder(self, weight: nn.Parameter | StoredWeight) -> str | None:
+        """Returns the first layer in `layers` so far that holds this weight, or None."""
+        for holder in self.holders[tie_id_of(weight)]:
+            if holder in self.layers:
+                return holder
+        return None
+
     def _entry(self, name: str, attribute: str, kind: Kind) -> LayerPlan:
         """Returns the entry that leaves the weight `attribute` of the module `name` unconverted.
 
@@ -333,17 +402,17 @@ class Survey:
             )
         weight = held(layer, attribute)
         reason = _obstacle(layer, weight, kind)  # It is "" if the weight can be converted.
-        # peft's ParamWrapper adapts a bare parameter, and holds the module as its "base_layer".
-        is_in_parameter_wrapper = hasattr(self.modules[parent_of(name)], "parameter_name")
-        if is_in_parameter_wrapper and name.endswith("base_layer"):
+        if self._is_in_parameter_wrapper(name):
             reason = "a peft adapter is added to its weight at each call"
 
+        biases: list[Tensor] = []
+        weight_tensors = _stored_tensors(layer, attribute)  # Empty unless it is quantized already.
         # The parameters of a layer that cannot be converted are counted among the others.
-        biases = [] if reason else list(self._count_once(_bias_parameters(layer, kind)).values())
-        weight_tensors = _stored_tensors(layer, attribute)  # Empty unless it is converted already.
         if not reason:
+            biases += self._count_once(_bias_parameters(layer, kind)).values()
             # This is None if the weight is quantized already, and is then not counted.
             weight_tensors[attribute] = parameters_of(layer).get(attribute)
+        weight_bytes = _nbytes(self._count_once(weight_tensors).values())
 
         # A computed weight, or a lazy one that has no shape yet, keeps these three defaults.
         shape: tuple[int, ...] = ()
@@ -353,13 +422,8 @@ class Survey:
         if weight is not None and not is_lazy:
             shape = tuple(weight.shape)
             dtype = ordinary_dtype(layer, attribute)
-            # `layers` has only the earlier layers so far, so the weight's first holder gets None.
-            holders = self.holders[tie_id_of(weight)]
-            tied_to = next((holder for holder in holders if holder in self.layers), None)
+            tied_to = self._earlier_holder(weight)
 
-        bias_values = sum(bias.numel() for bias in biases)
-        # A layer that was cast to a plain dtype has its bias counted in the original dtype.
-        was_cast = any(not entry.is_quantized for entry in layer_plans_of(layer).values())
         return LayerPlan(
             reason=reason,
             module=name,
@@ -372,7 +436,7 @@ class Survey:
             batch_dims=kind.batch_dims,
             transposed_groups=typing.cast(int, layer.groups) if kind is CONV_TRANSPOSE else 1,
             tied_to=tied_to,
-            bias_values=bias_values,
-            bias_bytes=bias_values * dtype.itemsize if was_cast else _nbytes(biases),
-            held_bytes=_nbytes([*self._count_once(weight_tensors).values(), *biases]),
+            bias_values=sum(bias.numel() for bias in biases),
+            bias_bytes=_bias_bytes(layer, biases, original_dtype=dtype),
+            held_bytes=weight_bytes + _nbytes(biases),
         )

@@ -9,6 +9,13 @@ from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.plumbing.module_names import in_unicode_nfc, regex
 
 
+def _literal_parts(glob: str) -> list[str]:
+    """Returns a glob's parts that have no wildcard: "layers" and "mlp" for "layers.*.mlp"."""
+    # A set of characters in brackets is a wildcard too, and may hold a dot.
+    parts = re.sub(r"\[.*\]", "?", glob).split(".")
+    return [part for part in parts if "*" not in part and "?" not in part]
+
+
 class Pattern:
     """Matches a module itself. The caller extends a match to the module's children."""
 
@@ -19,9 +26,7 @@ class Pattern:
         """
         self.given = given
         self.matched = False  # Whether it has matched anything so far.
-        # The parts of a glob that have no wildcard, which every matching name must have too. For
-        # "layers.*.mlp" they are "layers" and "mlp".
-        self.parts: list[str] = []
+        self.parts: list[str] = []  # The parts that every matching name has. Only a glob has any.
         if isinstance(given, type):
             return
         if isinstance(given, re.Pattern):
@@ -36,9 +41,7 @@ class Pattern:
             glob = text.strip(".").removesuffix(".weight")
             # The match starts at a whole part, so "proj" matches "mlp.proj" but not "mlp.up_proj".
             self._regex = regex(rf"(?:^|\.){fnmatch.translate(glob)}", text)
-            # A set of characters in brackets is a wildcard too, and may hold a dot.
-            parts = re.sub(r"\[.*\]", "?", glob).split(".")
-            self.parts = [part for part in parts if "*" not in part and "?" not in part]
+            self.parts = _literal_parts(glob)
 
     def matches(self, name: str, module: object = None) -> bool:
         """Returns whether the name matches, or for a class the module. A match sets `matched`."""

@@ -61,23 +61,27 @@ class Plan:
 
         It also raises for a layer that is tied to one that the plan lacks.
         """
-        # Maps ("weight", its first layer) or ("scale", its group) to the first layer that has it.
-        first_sharer: dict[tuple[str, str], str] = {}
+        first_with_weight: dict[str, str] = {}  # By the weight's name.
+        first_in_group: dict[str, str] = {}  # By the name of a group, which shares a scale.
         for name, entry in self.layers.items():
             if entry.tied_to is not None and entry.tied_to not in self.layers:
                 raise ArgumentError(f"{name} is tied to {entry.tied_to}, which is not in the plan.")
-            # A weight goes by the first layer that holds it, and a scale by its group.
-            shared = {"weight": name if entry.tied_to is None else entry.tied_to}
+            weight_name = name if entry.tied_to is None else entry.tied_to
+            other_name = first_with_weight.setdefault(weight_name, name)
+            self._check_same_scheme(name, other_name, shared="weight")
             if entry.is_quantized and entry.group is not None:
-                shared["scale"] = entry.group
-            for what, owner in shared.items():
-                other_name = first_sharer.setdefault((what, owner), name)
-                other = self.layers[other_name]
-                if (other.scheme, other.scale_rule) != (entry.scheme, entry.scale_rule):
-                    raise ArgumentError(
-                        f"{name} shares its {what} with {shown(other_name)}, so they need the "
-                        f"same scheme and scale_rule, not {entry.scheme} and {other.scheme}."
-                    )
+                other_name = first_in_group.setdefault(entry.group, name)
+                self._check_same_scheme(name, other_name, shared="scale")
+
+    def _check_same_scheme(self, name: str, other_name: str, shared: str) -> None:
+        """Raises unless two layers that share a "weight" or a "scale" have one scheme and rule."""
+        entry = self.layers[name]
+        other = self.layers[other_name]
+        if (other.scheme, other.scale_rule) != (entry.scheme, entry.scale_rule):
+            raise ArgumentError(
+                f"{name} shares its {shared} with {shown(other_name)}, so they need the "
+                f"same scheme and scale_rule, not {entry.scheme} and {other.scheme}."
+            )
 
     @property
     def nbytes(self) -> int:
@@ -92,37 +96,9 @@ class Plan:
         module that it matches, and the layers tied to those. Raises if a pattern matches nothing in
         the plan.
         """
-        skip_patterns = [pattern for given in skip for pattern in patterns(given)]
-        operator_modules = [caller_and_kind(name)[0] for name in self.operators]
-        # A pattern may also name any module above a layer or an operator.
-        modules = [above for name in (*self.layers, *operator_modules) for above in lineage(name)]
-        known_names = Names(dict.fromkeys([*self.operators, *modules]))
-        matched_names: set[str] = set()
-        for pattern in skip_patterns:
-            matched_names |= known_names.matching(pattern)
-            if not pattern.matched:
-                raise ArgumentError(f"{pattern} matches no name in the plan.")
-
-        def is_covered(name: str) -> bool:
-            return not matched_names.isdisjoint(lineage(name))
-
-        # Layers that share a weight are skipped together. `tied_to or name` is the same for all of
-        # them: the name of the first.
-        skipped_weights = {
-            entry.tied_to or name for name, entry in self.layers.items() if is_covered(name)
-        }
-        layers = dict(self.layers)
-        for name, entry in self.layers.items():
-            if (entry.tied_to or name) in skipped_weights:
-                reason = entry.reason or SKIPPED
-                layers[name] = replace(
-                    entry, scheme=None, scale_rule=None, rotate=None, reason=reason
-                )
-        operators = dict(self.operators)
-        for name, operator in self.operators.items():
-            caller, _ = caller_and_kind(name)
-            if name in matched_names or is_covered(caller):
-                operators[name] = replace(operator, activations=None, reason=SKIPPED)
+        matched_names = _names_matching(self, skip)
+        layers = _skip_layers(self.layers, matched_names)
+        operators = _skip_operators(self.operators, matched_names)
         return replace(self, layers=layers, operators=operators)
 
     def save(self, path: PathLike) -> None:
@@ -170,6 +146,55 @@ class Plan:
         return plan_table.table(
             self.layers, self.operators, self.caches, self.other_bytes, self.notes
         )
+
+
+def _names_matching(plan: Plan, skip: Iterable[str | Iterable[str]]) -> set[str]:
+    """Returns the layers, the operators and the modules above them that the patterns match.
+
+    Each of `skip` is a pattern, or a list of them. Raises if a pattern matches nothing.
+    """
+    skip_patterns = [pattern for given in skip for pattern in patterns(given)]
+    callers = [caller_and_kind(name)[0] for name in plan.operators]
+    names = list(plan.operators)
+    for name in (*plan.layers, *callers):
+        names += lineage(name)
+    known_names = Names(dict.fromkeys(names))
+
+    matched_names: set[str] = set()
+    for pattern in skip_patterns:
+        matched_names |= known_names.matching(pattern)
+        if not pattern.matched:
+            raise ArgumentError(f"{pattern} matches no name in the plan.")
+    return matched_names
+
+
+def _is_at_or_below(name: str, modules: set[str]) -> bool:
+    return not modules.isdisjoint(lineage(name))
+
+
+def _skip_layers(layers: dict[str, LayerPlan], matched_names: set[str]) -> dict[str, LayerPlan]:
+    """Returns a copy that skips the layers at or below these names, and those tied to them."""
+    # A weight goes by the first layer that holds it, so tied layers have the same name here.
+    weight_of = {name: entry.tied_to or name for name, entry in layers.items()}
+    skipped_weights = {weight_of[name] for name in layers if _is_at_or_below(name, matched_names)}
+    result = dict(layers)
+    for name, entry in layers.items():
+        if weight_of[name] in skipped_weights:
+            reason = entry.reason or SKIPPED
+            result[name] = replace(entry, scheme=None, scale_rule=None, rotate=None, reason=reason)
+    return result
+
+
+def _skip_operators(
+    operators: dict[str, OperatorPlan], matched_names: set[str]
+) -> dict[str, OperatorPlan]:
+    """Returns a copy that skips the operators that are named, or called at or below these names."""
+    result = dict(operators)
+    for name, operator in operators.items():
+        caller, _ = caller_and_kind(name)
+        if name in matched_names or _is_at_or_below(caller, matched_names):
+            result[name] = replace(operator, activations=None, reason=SKIPPED)
+    return result
 
 
 def reasons_to_leave(plan: Plan) -> list[str]:
@@ -244,23 +269,31 @@ def plan_for(
     default = options.default_choice(scheme)
     if reserved is None:
         reserved = survey.reservations(options.embeddings)
-    # `skip` and `overrides` give each layer its choice. The patterns are kept, so that `report` can
-    # warn of those that matched nothing.
+
     layer_choices, skipped_modules, tried_patterns = choices.choose(
-        survey, default, options.skip, options.overrides or {}, reserved
+        survey, default, skip=options.skip, overrides=options.overrides or {}, reserved=reserved
     )
     layers = choices.decide(survey, layer_choices)  # Drops what a layer cannot take.
     # The layers of each of the user's groups share one tensor-level scale.
     layers, group_patterns = choices.grouped(survey, layers, options.groups or ())
-    # These warn of values of 4 bits or fewer under a single scale, and of dropped rotations.
-    notes = choices.coarse_scales(layers) + choices.unrotated(layers, layer_choices)
+    cache_plans = caches.planned(survey, options.kv_cache)
+
+    notes = choices.coarse_scales(layers)
+    notes += choices.unrotated(layers, layer_choices)
     if options.rotate:
         notes += choices.unrotated_for_bias(survey, layers)
-    return Plan(
-        caches=caches.planned(survey, options.kv_cache),
+    # `report` adds notes of its own, such as of patterns that matched nothing, and warns of all.
+    warned_notes = choices.report(
+        survey, tried=tried_patterns + group_patterns, skipped=skipped_modules, more_notes=notes
+    )
+
+    if options.share_fused:
         # The layers that vLLM fuses, such as q_proj, k_proj and v_proj, get one global scale.
-        layers=sharing_scales(layers) if options.share_fused else layers,
-        notes=choices.report(survey, tried_patterns + group_patterns, skipped_modules, notes),
+        layers = sharing_scales(layers)
+    return Plan(
+        layers=layers,
+        caches=cache_plans,
+        notes=warned_notes,
         scheme=default["scheme"],
         activations=default["activations"],
         skipped=tuple(skipped_modules),

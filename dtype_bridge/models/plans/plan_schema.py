@@ -178,15 +178,20 @@ def _first_problem(error: pydantic.ValidationError) -> str:
     return ": ".join([*place, message])
 
 
+def _check_header(file_format: object, version: object) -> None:
+    """Raises unless the file says that it is a plan, in a version that we read."""
+    if file_format != FORMAT:
+        raise ArgumentError(f'This is no plan: it lacks "format": "{FORMAT}".')
+    if version not in (1, 2, VERSION):
+        raise ArgumentError(f"This dtype_bridge reads versions 1 to {VERSION}, not {version!r}.")
+
+
 def plan_fields(content: dict[str, Any]) -> dict[str, Any]:
     """Returns the arguments of Plan, from a file's JSON. Raises if that is no valid plan.
 
     It removes the format and the version from `content`.
     """
-    if content.pop("format", None) != FORMAT:
-        raise ArgumentError(f'This is no plan: it lacks "format": "{FORMAT}".')
-    if (version := content.pop("version", None)) not in (1, 2, VERSION):
-        raise ArgumentError(f"This dtype_bridge reads versions 1 to {VERSION}, not {version!r}.")
+    _check_header(file_format=content.pop("format", None), version=content.pop("version", None))
     try:
         fields = _PlanFields.model_validate(content)
     except pydantic.ValidationError as error:

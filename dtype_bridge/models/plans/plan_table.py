@@ -79,6 +79,24 @@ def _operator_line(name: str, entry: OperatorPlan) -> _Line:
     )
 
 
+def _layer_lines(layers: dict[str, LayerPlan]) -> Iterator[_Line]:
+    """Yields a line for each set of like layers, with their bytes added up."""
+    line_by_name = {name: _layer_line(entry) for name, entry in layers.items()}
+    # Layers with equal lines, whose names differ only in numbers, become "layers.{0-3}.fc (x4)".
+    for title, names in alike(line_by_name):
+        nbytes = sum(layers[name].nbytes for name in names)
+        yield line_by_name[names[0]]._replace(title=title, nbytes=f"{nbytes:,}")
+
+
+def _cache_lines(caches: dict[str, CachePlan]) -> Iterator[_Line]:
+    """Yields a line for each set of like KV caches, with their bytes added up."""
+    is_uncalibrated = {name: cache.key_amax is None for name, cache in caches.items()}
+    for title, names in alike(is_uncalibrated):
+        nbytes = sum(caches[name].nbytes for name in names)
+        remark = "not calibrated" if is_uncalibrated[names[0]] else ""
+        yield _Line(title, type="KV cache", inputs="fp8, static", nbytes=str(nbytes), remark=remark)
+
+
 def table(
     layers: dict[str, LayerPlan],
     operators: dict[str, OperatorPlan],
@@ -90,25 +108,16 @@ def table(
 
     `other_bytes` counts the parameters and buffers that are in no entry.
     """
-    rows: list[Sequence[str]] = [_HEADINGS]
-    layer_lines = {name: _layer_line(entry) for name, entry in layers.items()}
-    # Layers with equal lines, whose names differ only in numbers, become "layers.{0-3}.fc (x4)".
-    for title, names in alike(layer_lines):
-        nbytes = sum(layers[name].nbytes for name in names)
-        rows.append(layer_lines[names[0]]._replace(title=title, nbytes=f"{nbytes:,}"))
-    for name, operator in operators.items():
-        rows.append(_operator_line(name, operator))
-    is_uncalibrated = {name: cache.key_amax is None for name, cache in caches.items()}
-    for title, names in alike(is_uncalibrated):
-        nbytes = sum(caches[name].nbytes for name in names)
-        remark = "not calibrated" if is_uncalibrated[names[0]] else ""
-        rows.append(
-            _Line(title, "KV cache", inputs="fp8, static", nbytes=str(nbytes), remark=remark)
-        )
-    rows.append(_Line("everything else", nbytes=f"{other_bytes:,}"))
     bytes_before = other_bytes + sum(entry.held_bytes for entry in layers.values())
     bytes_after = other_bytes + sum(entry.nbytes for entry in layers.values())
     bytes_after += sum(operator.nbytes for operator in operators.values())
     bytes_after += sum(cache.nbytes for cache in caches.values())
-    rows.append(_Line("total", nbytes=f"{bytes_after:,}", remark=f"from {bytes_before:,}"))
+    rows: list[Sequence[str]] = [
+        _HEADINGS,
+        *_layer_lines(layers),
+        *[_operator_line(name, operator) for name, operator in operators.items()],
+        *_cache_lines(caches),
+        _Line("everything else", nbytes=f"{other_bytes:,}"),
+        _Line("total", nbytes=f"{bytes_after:,}", remark=f"from {bytes_before:,}"),
+    ]
     return "\n".join([aligned_text(rows), *notes])

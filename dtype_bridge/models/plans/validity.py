@@ -7,25 +7,15 @@ An entry is the plan's record for one weight. The survey has the model's own rec
 from dataclasses import replace
 
 from dtype_bridge.dtypes.errors import ArgumentError, naming, suggest
-from dtype_bridge.models.layers.kinds import has_cache, kind_of
+from dtype_bridge.models.layers.kinds import Kind, has_cache, kind_of
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey, label
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.plumbing.module_names import shown
 
 
-def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> None:
-    """Raises unless the model's layer can become what its entry says.
-
-    The layer has to exist, be convertible and have the entry's shape and axes. Layers that are tied
-    to it need the same scheme. It also has to be able to take the entry's plain dtype, input
-    scheme, rotation and convolution groups.
-    """
-    if name not in survey.layers:
-        raise ArgumentError(f"The model has no such layer. {suggest(name, list(survey.layers))}")
-    actual = survey.layers[name]
-    if actual.reason:
-        raise ArgumentError(f"It cannot be converted: {actual.reason}.")
+def _check_same_weight(entry: LayerPlan, actual: LayerPlan) -> None:
+    """Raises unless the plan's entry has the name, shape and axes of the model's `actual` one."""
     for field in ("module", "weight", "shape", "out_axes", "in_axis"):
         in_plan = getattr(entry, field)
         in_model = getattr(actual, field)
@@ -33,22 +23,30 @@ def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> Non
             raise ArgumentError(
                 f"Its {field} is {in_plan} in the plan, but {in_model} in the model."
             )
-    for other in survey.tie(name):  # All that hold this weight, this layer included.
+
+
+def _check_tied_layers(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> None:
+    """Raises unless the plan gives the same scheme to all the layers that hold this weight."""
+    for other in survey.tie(name):
         if other not in plan.layers or plan.layers[other].scheme != entry.scheme:
             raise ArgumentError(
                 f"Its weight is tied to {shown(other)}, which needs the same scheme."
             )
-    kind = kind_of(survey.layer(name))  # It names the module's weights.
-    assert kind is not None
-    # The entries of all the module's weights. A module of experts has more than one.
-    siblings = [plan.layers.get(label(entry.module, weight)) for weight in kind.weights]
-    are_alike = all(sibling is not None and sibling.scheme == entry.scheme for sibling in siblings)
-    if not entry.is_quantized and not are_alike:
-        raise ArgumentError("A plain dtype is for all the weights of one layer, or for none.")
+
+
+def _check_whole_module_is_cast(entry: LayerPlan, plan: Plan, kind: Kind) -> None:
+    """Raises unless all the module's weights get the entry's plain dtype. Experts have several."""
+    for weight in kind.weights:
+        sibling = plan.layers.get(label(entry.module, weight))
+        if sibling is None or sibling.scheme != entry.scheme:
+            raise ArgumentError("A plain dtype is for all the weights of one layer, or for none.")
+
+
+def _check_inputs(entry: LayerPlan, kind: Kind, is_untied: bool) -> None:
+    """Raises if the entry quantizes or rotates the inputs of a layer that does not allow it."""
     # `takes_inputs` is false for an embedding, and for a class from `register_layer`.
     if entry.activations is not None and not kind.takes_inputs:
         raise ArgumentError(f"Only the weights of a {entry.type} are quantized, not its inputs.")
-    is_untied = len(survey.tie(name)) == 1
     # `takes_rotation`: it is a quantized matrix, with a multiple of the rotation's size as inputs.
     can_be_rotated = entry.takes_rotation and kind.takes_inputs and is_untied
     if entry.rotate and not can_be_rotated:
@@ -56,6 +54,22 @@ def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> Non
             f"Only an untied, quantized linear layer with a multiple of {entry.rotate} inputs "
             "can be rotated."
         )
+
+
+def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> None:
+    """Raises unless the model has this layer, and the layer can become what its entry says."""
+    if name not in survey.layers:
+        raise ArgumentError(f"The model has no such layer. {suggest(name, list(survey.layers))}")
+    actual = survey.layers[name]
+    if actual.reason:
+        raise ArgumentError(f"It cannot be converted: {actual.reason}.")
+    _check_same_weight(entry, actual)
+    _check_tied_layers(name, entry, plan, survey)
+    kind = kind_of(survey.layer(name))
+    assert kind is not None
+    if not entry.is_quantized:
+        _check_whole_module_is_cast(entry, plan, kind)
+    _check_inputs(entry, kind, is_untied=len(survey.tie(name)) == 1)
     # 1 is always accepted, since a plan file from before version 3 lacks the field and gets 1.
     if entry.transposed_groups not in (1, actual.transposed_groups):
         raise ArgumentError(f"It does not have the plan's {entry.transposed_groups} groups.")
