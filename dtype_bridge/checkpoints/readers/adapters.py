@@ -7,7 +7,7 @@ import copy
 import functools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ def _peft_model(model: nn.Module) -> Any:
 
 
 def folder_of(folder: Path, name: str) -> Path:
+    """Returns the folder that holds the files of the adapter with this name."""
     return folder if name == "default" else folder / name
 
 
@@ -139,6 +140,15 @@ def _dequantize_targets(model: nn.Module, config: Any) -> None:
             warnings.warn(message, stacklevel=2)
 
 
+def _inference_config(folder: Path, name: str, was_saved_with_base: bool) -> Any:
+    """Returns the config with which a stored adapter is loaded for inference."""
+    config = require("peft", None).PeftConfig.from_pretrained(folder_of(folder, name))
+    if was_saved_with_base:  # The stored base weights have any change that it made to them.
+        config = _already_initialized(config)
+    config.inference_mode = True
+    return config
+
+
 def attached(model: nn.Module, folder: Path) -> Any:
     """Returns the model as a PeftModel with the folder's adapters.
 
@@ -151,10 +161,7 @@ def attached(model: nn.Module, folder: Path) -> Any:
     inactive = [name for name, is_active in stored.items() if not is_active]
     peft_model = None
     for name in active + inactive:  # peft makes the first that it loads the active one.
-        config = peft.PeftConfig.from_pretrained(folder_of(folder, name))
-        if name in saved_with_base:  # The stored base weights have any change that it made to them.
-            config = _already_initialized(config)
-        config.inference_mode = True
+        config = _inference_config(folder, name, was_saved_with_base=name in saved_with_base)
         # Only for an adapter with `target_parameters`, which peft cannot add to quantized weights.
         _dequantize_targets(model, config)
         if peft_model is None:
@@ -213,6 +220,24 @@ def _write_config(model: nn.Module, config: Any, folder: Path) -> None:
     saved_config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else origin)
 
 
+def _write_weights(tensors: dict[str, Tensor], folder: Path) -> None:
+    """Writes one adapter's adapter_model.safetensors, beside the config that is there already."""
+    safetensors.torch.save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+    # The weights get the usual permissions, as the config did, whichever safetensors chose.
+    (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)
+
+
+def _readers_by_id(
+    readers: Mapping[nn.Module, Mapping[str, Tensor]],
+) -> dict[int, Callable[[], Tensor]]:
+    """Returns, by the id of each of the modules' tensors, a function that reads its full values."""
+    read_by_id: dict[int, Callable[[], Tensor]] = {}
+    for module, reader in readers.items():
+        for key, tensor in own_tensors(module).items():
+            read_by_id[id(tensor)] = functools.partial(reader.__getitem__, key)
+    return read_by_id
+
+
 def write(model: nn.Module, draft: Path, readers: Mapping[nn.Module, Mapping[str, Tensor]]) -> None:
     """Writes each adapter's config and tensors as peft does.
 
@@ -222,28 +247,24 @@ def write(model: nn.Module, draft: Path, readers: Mapping[nn.Module, Mapping[str
     top level, and any other's in a subfolder of its name.
     """
     peft_model = _peft_model(model)
-    # For each tensor of the model, a function that returns its whole values.
-    read_by_id = {
-        id(tensor): functools.partial(reader.__getitem__, key)
-        for module, reader in readers.items()
-        for key, tensor in own_tensors(module).items()
-    }
+    read_by_id = _readers_by_id(readers)
     state = peft_model.state_dict(keep_vars=True)  # The tensors themselves, so their ids match.
     # Only one rank runs this, so peft must not find sharded tensors, which it would try to gather.
-    state |= {key: read_by_id[id(tensor)]() for key, tensor in state.items() if is_dtensor(tensor)}
+    sharded_keys = [key for key, tensor in state.items() if is_dtensor(tensor)]
+    for key in sharded_keys:
+        read_whole = read_by_id[id(state[key])]
+        state[key] = read_whole()
+
     for name, config in peft_model.peft_config.items():
         folder = folder_of(draft, name)
         _write_config(model, config, folder)
-        tensors = _tensors_of(peft_model, name, state)
         copies = {}
-        for key, tensor in tensors.items():
+        for key, tensor in _tensors_of(peft_model, name, state).items():
             # A tensor that was gathered above, or that peft has made, has its values already.
-            read = read_by_id.get(id(tensor), tensor.detach)
+            read_whole = read_by_id.get(id(tensor), tensor.detach)
             # safetensors refuses tensors that share memory, hence the clone.
-            copies[key] = read().cpu().contiguous().clone()
-        safetensors.torch.save_file(copies, folder / WEIGHTS, {"format": "pt"})
-        # The weights get the usual permissions, as the config did, whichever safetensors chose.
-        (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)
+            copies[key] = read_whole().cpu().contiguous().clone()
+        _write_weights(copies, folder)
 
 
 def _shapes(tensors: dict[str, Value]) -> dict[str, tuple[int, ...]]:

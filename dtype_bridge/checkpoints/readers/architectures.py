@@ -26,7 +26,7 @@ def library_of(config: Mapping[str, Any]) -> str:
 
 
 def is_causal(config: Mapping[str, Any]) -> bool:
-    """Returns whether it is of a language model that is only a decoder."""
+    """Returns whether the config is a decoder-only language model's."""
     architectures = str(config.get("architectures"))
     return "ForCausalLM" in architectures or "LMHeadModel" in architectures
 
@@ -49,6 +49,34 @@ def _own_class(config: Mapping[str, Any], name: str, folder: Path) -> Any:
     return None
 
 
+def _class_name(config: Mapping[str, Any]) -> str:
+    """Returns the name of the model's class. Raises if the config names none."""
+    name = config.get("_class_name")  # diffusers' key.
+    architectures = config.get("architectures")  # transformers' key.
+    if not name and isinstance(architectures, list) and architectures:
+        name = architectures[0]
+    if not isinstance(name, str):
+        raise CheckpointError(
+            "The config.json names no architecture. Build the model, and call load."
+        )
+    return name
+
+
+def _renamed_class(config: Mapping[str, Any], name: str, library_module: Any) -> Any:
+    """Returns the library's class for the config's model type and the task in `name`, or None.
+
+    This finds a class that has been renamed since the config was written.
+    """
+    known_model_types = getattr(library_module, "CONFIG_MAPPING", ())
+    if config.get("model_type") not in known_model_types:
+        return None
+    task = name.rpartition("For")[2]  # Such as "CausalLM".
+    for candidate in hf.class_names_for(config["model_type"]):
+        if candidate.endswith(f"For{task}"):
+            return getattr(library_module, candidate)
+    return None
+
+
 def model_class(config: Mapping[str, Any], trusted_folder: Path | None = None) -> Any:
     """Returns the library's class for a config. Only the code of a `trusted_folder` is ever run.
 
@@ -58,23 +86,15 @@ def model_class(config: Mapping[str, Any], trusted_folder: Path | None = None) -
     then the library's class for the same model type and task.
     """
     library = library_of(config)
-    architectures = config.get("architectures")
-    # diffusers names the class under one key, and transformers under another.
-    name = config.get("_class_name")
-    if not name and isinstance(architectures, list) and architectures:
-        name = architectures[0]
-    if not isinstance(name, str):
-        raise CheckpointError(
-            "The config.json names no architecture. Build the model, and call load."
-        )
+    name = _class_name(config)
     library_module = require(library, library)  # Imports it, or says how to install it.
-    cls = None if trusted_folder is None else _own_class(config, name, trusted_folder)
-    cls = cls or getattr(library_module, name, None)
-    if cls is None and config.get("model_type") in getattr(library_module, "CONFIG_MAPPING", ()):
-        names = hf.class_names_for(config["model_type"])  # The class may have been renamed.
-        task = name.rpartition("For")[2]  # Such as "CausalLM".
-        same_task = [other for other in names if other.endswith(f"For{task}")]
-        cls = getattr(library_module, same_task[0]) if same_task else None
+    cls = None
+    if trusted_folder is not None:
+        cls = _own_class(config, name, trusted_folder)
+    if cls is None:
+        cls = getattr(library_module, name, None)
+    if cls is None:
+        cls = _renamed_class(config, name, library_module)
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         way_out = "Build the model, and call load."
         if "auto_map" in config and trusted_folder is None:
@@ -135,6 +155,15 @@ def _transformers_model(
         return hf.model_from_config(cls, parsed, dtype)
 
 
+def _cast_parameters(model: nn.Module, dtype: torch.dtype, float32_modules: list[str]) -> None:
+    """Casts the floating parameters to `dtype`, and those in `float32_modules` to float32."""
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point():
+            # The dots make it match whole parts of a name: "wo" matches "mlp.wo.weight".
+            stays_float32 = any(f".{module}." in f".{name}." for module in float32_modules)
+            parameter.data = parameter.data.to(torch.float32 if stays_float32 else dtype)
+
+
 def _built(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions) -> Any:
     """Returns the config's model in eval mode, with its parameters on the meta device.
 
@@ -142,21 +171,16 @@ def _built(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions)
     two lists of those: a strict one for every dtype, and another only for float16.
     """
     cls = model_class(config, options.trusted_folder)
+    plain_config = without_quantization_config(config)
     if is_diffusers(config):
-        model = _diffusers_model(cls, without_quantization_config(config), options.settings)
+        model = _diffusers_model(cls, plain_config, options.settings)
         float32_modules = hf.float32_modules(model)
     else:
-        model = _transformers_model(
-            cls, without_quantization_config(config), options.settings, dtype
-        )
+        model = _transformers_model(cls, plain_config, options.settings, dtype)
         float32_modules = hf.strict_float32_modules(model)
         if dtype == torch.float16:
             float32_modules += hf.float32_modules(model)
-    for name, parameter in model.named_parameters():
-        if parameter.is_floating_point():
-            # The dots make it match whole parts of a name: "wo" matches "mlp.wo.weight".
-            stays_float32 = any(f".{part}." in f".{name}." for part in float32_modules)
-            parameter.data = parameter.data.to(torch.float32 if stays_float32 else dtype)
+    _cast_parameters(model, dtype, float32_modules)
     return model.eval()
 
 
@@ -166,6 +190,18 @@ def _builds(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions
     except Exception:
         return False
     return True
+
+
+def _fields_at_fault(
+    config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions
+) -> list[str]:
+    """Returns "field=value" for each field of the config without which the model can be built."""
+    suspects = []
+    for field, value in config.items():
+        other_fields = {key: other for key, other in config.items() if key != field}
+        if _builds(other_fields, dtype, options):
+            suspects.append(f"{field}={value!r:.60}")
+    return suspects
 
 
 def blank_model(
@@ -182,12 +218,7 @@ def blank_model(
     except ArgumentError:
         raise
     except Exception as error:  # A config that its classes do not expect fails in any way.
-        # It builds the model again without each field in turn, to find those at fault.
-        suspects = []
-        for field, value in config.items():
-            rest = {key: other for key, other in config.items() if key != field}
-            if _builds(rest, dtype, options):
-                suspects.append(f"{field}={value!r:.60}")
+        suspects = _fields_at_fault(config, dtype, options)
         where = f", at {' or '.join(suspects)}" if suspects else ""
         raise CheckpointError(
             f"{library_of(config)} cannot build the model of this config.json{where}: "

@@ -3,7 +3,7 @@
 import contextlib
 import typing
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -14,11 +14,15 @@ from dtype_bridge.tensors.schemes import with_block
 from dtype_bridge.tensors.views.joining import cat, stack
 from dtype_bridge.tensors.views.shapes import block_extents_of, with_row_scales
 
-# What publishers call an expert's matrices -> the stacks that each may be part of, and which part.
+# For each name that publishers give an expert's matrix, the stacks that it may be in, and as which
+# part of them.
 PARTS = {
-    **dict.fromkeys(["gate_proj", "w1"], (("gate_up_proj", 0),)),
-    **dict.fromkeys(["up_proj", "w3"], (("gate_up_proj", 1), ("up_proj", 0))),
-    **dict.fromkeys(["down_proj", "w2"], (("down_proj", 0),)),
+    "gate_proj": (("gate_up_proj", 0),),
+    "w1": (("gate_up_proj", 0),),
+    "up_proj": (("gate_up_proj", 1), ("up_proj", 0)),
+    "w3": (("gate_up_proj", 1), ("up_proj", 0)),
+    "down_proj": (("down_proj", 0),),
+    "w2": (("down_proj", 0),),
 }
 
 
@@ -42,6 +46,22 @@ def _share_tensor_scale(parts: Sequence[QuantizedTensor]) -> bool:
     return not any(_tensor_scale(q) != _tensor_scale(parts[0]) for q in parts)
 
 
+def _ends_inside_block(matrix: QuantizedTensor) -> bool:
+    """Returns whether the matrix has 2D blocks, and its rows do not fill the last of them."""
+    if len(matrix.scheme.block) != 2:
+        return False
+    block_rows = block_extents_of(matrix)[0]
+    return matrix.shape[0] % block_rows != 0
+
+
+def _map_matrices(
+    function: Callable[[QuantizedTensor], QuantizedTensor],
+    experts: Sequence[Sequence[QuantizedTensor]],
+) -> list[list[QuantizedTensor]]:
+    """Returns the experts, with the function applied to each matrix of each."""
+    return [list(map(function, parts)) for parts in experts]
+
+
 def _quantized_stack(experts: Sequence[Sequence[QuantizedTensor]]) -> QuantizedTensor:
     """Joins each expert's matrices along N, and stacks the experts as [E, N, K].
 
@@ -53,18 +73,22 @@ def _quantized_stack(experts: Sequence[Sequence[QuantizedTensor]]) -> QuantizedT
     """
     first = experts[0][0]
     has_gate = len(experts[0]) > 1
-    has_2d_blocks = len(first.scheme.block) == 2
-    # The first of a block's extents is its height in rows.
-    gate_ends_inside_block = (
-        has_gate and has_2d_blocks and first.shape[0] % block_extents_of(first)[0] != 0
-    )
-    if gate_ends_inside_block:
-        experts = [[with_row_scales(q) for q in parts] for parts in experts]
+    if has_gate and _ends_inside_block(first):  # A block would span the gate and the up.
+        experts = _map_matrices(with_row_scales, experts)
     # Scales on the meta device have no values to compare.
     has_tensor_scales = _tensor_scale(first) is not None and not first.data.is_meta
     if has_tensor_scales and not all(map(_share_tensor_scale, experts)):
-        experts = [[_with_tensor_scale_per_row(q) for q in parts] for parts in experts]
+        experts = _map_matrices(_with_tensor_scale_per_row, experts)
     return stack([cat(parts) for parts in experts])
+
+
+def _dequantized_stack(experts: Sequence[Sequence[Value]]) -> torch.Tensor:
+    """Joins each expert's matrices along N in float32, and stacks the experts as [E, N, K]."""
+    joined = []
+    for parts in experts:
+        float32_parts = [dequantized(part, torch.float32) for part in parts]
+        joined.append(torch.cat(float32_parts))
+    return torch.stack(joined)
 
 
 def stacked(name: str, experts: Sequence[Sequence[Value]], transposed: bool) -> Value:
@@ -77,19 +101,22 @@ def stacked(name: str, experts: Sequence[Sequence[Value]], transposed: bool) -> 
     outputs. `name` is the stack's, for messages.
     """
     matrices = [part for parts in experts for part in parts]
-    if len({tuple(matrix.shape) for matrix in matrices}) > 1 or matrices[0].ndim != 2:
+    shapes = {tuple(matrix.shape) for matrix in matrices}
+    if len(shapes) > 1 or matrices[0].ndim != 2:
         raise CheckpointError(f"The experts of {name} are not matrices of one shape.")
+
     quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedTensor)]
-    share_scheme = len(quantized) == len(matrices) and len({q.scheme for q in quantized}) == 1
-    if share_scheme:
+    schemes = {matrix.scheme for matrix in quantized}
+    if len(quantized) == len(matrices) and len(schemes) == 1:
+        quantized_experts = typing.cast(Sequence[Sequence[QuantizedTensor]], experts)
         with contextlib.suppress(ArgumentError):  # Codes that cannot be joined are dequantized.
-            whole = _quantized_stack(typing.cast(Sequence[Sequence[QuantizedTensor]], experts))
+            whole = _quantized_stack(quantized_experts)
             return whole.mT if transposed else whole
+
     if quantized and not quantized[0].data.is_meta:  # Only real values warn, and no dry run.
         message = f"The experts of {name} do not share one scheme, so they are dequantized."
         warnings.warn(message, stacklevel=2)
-    joined = [torch.cat([dequantized(part, torch.float32) for part in parts]) for parts in experts]
-    unquantized = torch.stack(joined)
+    unquantized = _dequantized_stack(experts)
     return unquantized.mT.contiguous() if transposed else unquantized
 
 
@@ -103,11 +130,12 @@ def part_of(whole: Value, expert: int, part: int, parts: int, transposed: bool) 
     if isinstance(whole, QuantizedTensor) and len(whole.scheme.block) == 2:
         out_axis = 2 if transposed else 1
         part_rows = whole.shape[out_axis] // parts
-        if parts > 1 and part_rows % whole.scheme.block[0]:  # A block spans the gate and up.
+        block_rows = whole.scheme.block[0]
+        if parts > 1 and part_rows % block_rows != 0:  # A block spans the gate and up.
             # Each row gets a copy of its block's scale, so that the cut can fall anywhere.
             whole = with_row_scales(whole[expert : expert + 1])
             expert = 0  # It is the only one left in `whole`.
-    all_parts = whole[expert].mT if transposed else whole[expert]
+    all_parts = whole[expert].mT if transposed else whole[expert]  # [parts x N, K]
     rows = all_parts.shape[0] // parts
     matrix = all_parts[part * rows : (part + 1) * rows]
     if isinstance(matrix, QuantizedTensor) and matrix.global_scale is not None:

@@ -30,6 +30,28 @@ class ServingWarning(UserWarning):
     """vLLM would refuse or misread the folder on some GPUs."""
 
 
+def _gpt_oss_config(tensors: Sequence[ExportedTensor]) -> dict[str, Any]:
+    """Returns gpt-oss's quantization_config, which lists the layers that are not quantized."""
+    layers = {tensor.module_name for tensor in tensors if tensor.like.ndim > 1}
+    quantized_layers = {tensor.module_name for tensor in tensors if tensor.group}
+    return gpt_oss.quantization_config(sorted(layers - quantized_layers))
+
+
+def _matrix_of(tensor: ExportedTensor) -> Matrix:
+    """Returns the record of a layer's 2D weight, which the config and the readers' rules go by."""
+    if tensor.is_conv1d:  # GPT-2's Conv1D holds its weight transposed.
+        in_features, out_features = tensor.like.shape
+    else:
+        out_features, in_features = tensor.like.shape
+    return Matrix(
+        group=tensor.group,
+        out_features=out_features,
+        in_features=in_features,
+        memory_name=parent_of(tensor.memory_name or tensor.name),
+        is_embedding=isinstance(tensor.layer, nn.Embedding),
+    )
+
+
 class ExportPlan:
     """The tensors to write, their quantization_config, and what to warn the user of."""
 
@@ -74,11 +96,7 @@ class ExportPlan:
                 self._add(part)
         # The layout's quantization_config lists which layers are quantized, or which are not.
         if self._uses_gpt_oss_layout:
-            ignored_modules = {
-                tensor.module_name for tensor in writable.tensors if tensor.like.ndim > 1
-            }
-            ignored_modules -= {tensor.module_name for tensor in quantized}
-            self.quantization_config = gpt_oss.quantization_config(sorted(ignored_modules))
+            self.quantization_config = _gpt_oss_config(writable.tensors)
         elif is_compressed:
             self.quantization_config = targets.config_for(
                 self._matrices, names, self._unquantized_stacks, by_class
@@ -95,6 +113,12 @@ class ExportPlan:
         _, whole = self._last_stack
         return expert_stacks.part_of(whole, expert, part, parts, transposed)
 
+    def _is_split_by_transformers(self, stack: ExportedTensor) -> bool:
+        """Returns whether transformers itself splits this stack as it saves, quantized or not."""
+        if self._names is None or not stack.memory_name:
+            return False
+        return bool(self._names.reverse_converter(stack.memory_name))
+
     def _split_experts(
         self, tensor: ExportedTensor, is_compressed: bool
     ) -> Iterator[ExportedTensor]:
@@ -105,10 +129,7 @@ class ExportPlan:
         """
         # Such as ["experts.*.gate_proj", "experts.*.up_proj"], or None if it is not split.
         layers = expert_layers(tensor, self._names)
-        memory_name = tensor.memory_name
-        # transformers itself splits such a stack as it saves, quantized or not.
-        is_always_split = memory_name and self._names and self._names.reverse_converter(memory_name)
-        if layers is None or not (is_compressed or is_always_split):
+        if layers is None or not (is_compressed or self._is_split_by_transformers(tensor)):
             yield tensor
             return
         kind = None if tensor.layer is None else kind_of(tensor.layer)
@@ -143,7 +164,8 @@ class ExportPlan:
         if tensor.group and memory_name and self._is_renamed_without_its_scale(tensor.name):
             tensor = tensor._replace(name=memory_name)
         self._add_values(tensor)
-        self._record_layer(tensor)
+        self._record_unquantized_stack(tensor)
+        self._record_matrix(tensor)
         self._add_input_tensors(tensor)
 
     def _add_values(self, tensor: ExportedTensor) -> None:
@@ -168,34 +190,26 @@ class ExportPlan:
             split = gpt_oss.tensors if self._uses_gpt_oss_layout else group.tensors
         self.tensors.append(PendingTensor(name, tensor.like, tensor.make, split))
 
-    def _record_layer(self, tensor: ExportedTensor) -> None:
-        """Records a matrix, or an unquantized stack, which the config must target or ignore.
+    def _record_unquantized_stack(self, tensor: ExportedTensor) -> None:
+        """Records an unquantized stack for the config to ignore. Passes over any other tensor."""
+        holds_experts = tensor.like.ndim == 3 and (tensor.is_stack or is_expert(tensor.name))
+        if tensor.group is not None or not holds_experts:
+            return
+        for spelling in (tensor.name, tensor.memory_name or tensor.name):
+            name_in_vllm = vllm.experts_beside(parent_of(spelling))
+            # For "model.layers.3.mlp.experts", a regex for "layers.3.mlp.experts" under any prefix.
+            self._unquantized_stacks.add(vllm.pattern_for(name_in_vllm))
 
-        A matrix goes into `_matrices`, and a stack into `_unquantized_stacks`. Any other tensor is
-        passed over.
+    def _record_matrix(self, tensor: ExportedTensor) -> None:
+        """Records a matrix for the config to target or ignore, but no unquantized embedding.
+
+        The layer's class does not matter otherwise: a router is no Linear in transformers, but is
+        one in vLLM.
         """
-        name = tensor.name
-        group = tensor.group
-        is_matrix = tensor.like.ndim == 2 and name.rpartition(".")[2] == "weight"
-        holds_experts = tensor.like.ndim == 3 and (tensor.is_stack or is_expert(name))
-        if group is None and holds_experts:  # The config ignores it, by vLLM's name for it.
-            for spelling in name, tensor.memory_name or name:
-                module = parent_of(spelling)
-                # For "model.layers.3.mlp", a regex for "layers.3.mlp.experts" under any prefix.
-                self._unquantized_stacks.add(vllm.pattern_for(vllm.experts_beside(module)))
-        # Every matrix but an unquantized embedding is recorded, whatever its class: a router is no
-        # Linear in transformers, but is one in vLLM.
-        if is_matrix and (group or not isinstance(tensor.layer, nn.Embedding)):
-            shape = tensor.like.shape
-            # GPT-2's Conv1D holds its weight as [inputs, outputs].
-            out_features, in_features = reversed(shape) if tensor.is_conv1d else shape
-            self._matrices[tensor.module_name] = Matrix(
-                group,
-                out_features,
-                in_features,
-                memory_name=parent_of(tensor.memory_name or name),
-                is_embedding=isinstance(tensor.layer, nn.Embedding),
-            )
+        is_matrix = tensor.like.ndim == 2 and tensor.name.rpartition(".")[2] == "weight"
+        is_unquantized_embedding = isinstance(tensor.layer, nn.Embedding) and tensor.group is None
+        if is_matrix and not is_unquantized_embedding:
+            self._matrices[tensor.module_name] = _matrix_of(tensor)
 
     def _add_input_tensors(self, tensor: ExportedTensor) -> None:
         """Adds the static scale of a quantized layer's input, and the matrix that rotates it.
@@ -233,15 +247,17 @@ class ExportPlan:
             return
         matrices = self._matrices
         names = self._names
-        weights = [
-            (each.memory_name, each.layer)
-            for each in quantized
-            if each.memory_name and each.layer is not None
+        named_layers = [
+            (tensor.memory_name, tensor.layer)
+            for tensor in quantized
+            if tensor.memory_name and tensor.layer is not None
         ]
         # Whether transformers cannot join these quantized experts into stacks as it loads them.
-        unstackable = names is not None and transformers_rules.cannot_stack(names, weights)
+        unstackable = names is not None and transformers_rules.cannot_stack(names, named_layers)
         # Words for what it would load wrongly with no error, such as "rotated layers", or None.
-        misread = transformers_rules.misread(matrices, names, bool(self.conv1d_names), unstackable)
+        misread = transformers_rules.misread(
+            matrices, names, has_conv1d=bool(self.conv1d_names), unstackable=unstackable
+        )
         self.notes += transformers_rules.adapt(
             quantization_config, matrices, self._config, misread, is_wrapped
         )

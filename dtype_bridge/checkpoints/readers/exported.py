@@ -34,7 +34,7 @@ class ExportedTensor(NamedTuple):
 
     @property
     def group(self) -> ConfigGroup | None:
-        """Its group in the config, or None if it is not quantized."""
+        """The tensor's schemes, as a group of the config, or None if it is not quantized."""
         if not isinstance(self.like, QuantizedTensor):
             return None
         return ConfigGroup(self.like.scheme, self.activations, bool(self.input_scale), self.rotate)

@@ -44,7 +44,9 @@ def scheme_of(checkpoint: Checkpoint) -> object:
 def scheme_for(scales: Mapping[str, Tensor]) -> dict[str, Any]:
     """Returns the `kv_cache_scheme` of these scales."""
     is_by_head = any(scale.numel() > 1 for scale in scales.values())
-    return _FP8 | {"strategy": "attn_head"} if is_by_head else _FP8
+    if is_by_head:
+        return _FP8 | {"strategy": "attn_head"}
+    return _FP8
 
 
 def usual_name(name: str) -> str:
@@ -53,6 +55,18 @@ def usual_name(name: str) -> str:
     Any other name is returned as it is.
     """
     return re.sub(r"\.([kv])_proj\.\1_scale$", r".\1_scale", name)
+
+
+def _scale_names(spellings: list[str], stored: Mapping[str, str]) -> dict[str, str] | None:
+    """Returns the stored names of an attention's two scales, or None unless both are stored.
+
+    `spellings` are the names that the attention may have on disk, and the first with both scales
+    wins. `stored` maps "<attention>.k_scale" and "<attention>.v_scale" to the names really stored.
+    """
+    for spelling in spellings:
+        if all(joined(spelling, key) in stored for key in CACHE_SCALES):
+            return {key: stored[joined(spelling, key)] for key in CACHE_SCALES}
+    return None
 
 
 def stored_names(
@@ -66,7 +80,6 @@ def stored_names(
     config = checkpoint._quantization
     if config is None or not _is_fp8(config.kv_cache):
         return {}
-    # From "<attention>.k_scale" or "<attention>.v_scale" to the name that is really stored.
     stored = {usual_name(name): name for name in checkpoint if name.endswith(CACHE_SCALES)}
     by_attention = {}
     # Every module of the model, with all its dotted names.
@@ -74,11 +87,9 @@ def stored_names(
         if not has_cache(module):
             continue
         path = aliases[0]  # A module that the model holds twice goes by its first name.
-        # Each spelling is a name that the attention may have on disk.
-        for spelling in names.spellings(joined(path, "k_scale")):
-            if all(joined(spelling, key) in stored for key in CACHE_SCALES):
-                by_attention[path] = {key: stored[joined(spelling, key)] for key in CACHE_SCALES}
-                break
+        spellings = names.spellings(joined(path, "k_scale"))
+        if scale_names := _scale_names(spellings, stored):
+            by_attention[path] = scale_names
     return by_attention
 
 

@@ -42,6 +42,26 @@ def expert_layers(tensor: ExportedTensor, names: DiskNames | None) -> list[str] 
     return names.expert_layers(tensor.memory_name, tensor.layer)
 
 
+def _stack_obstacle(stack: ExportedTensor, names: DiskNames | None) -> str:
+    """Returns why a stack of experts is not held quantized, or "" if it is."""
+    is_split_into_linears = expert_layers(stack, names) is not None
+    if is_split_into_linears:
+        return ""
+    reason = "transformers loads this family's experts only unquantized"
+    if _is_gpt_oss_stack(stack):
+        return f"{reason}, or in mxfp4"
+    return f"{reason}. vLLM loads them quantized, with for_vllm=True (--for-vllm)"
+
+
+def _embedding_obstacle(group: ConfigGroup) -> str:
+    """Returns why an embedding is not held in this group's scheme, or "" if it is."""
+    is_integer = group.format == "pack-quantized"  # Integers that are packed into int32.
+    is_by_row_or_group = len(group.weights.block) == 1  # A 1-D block lies within one row.
+    if is_integer and is_by_row_or_group and not group.weights.zero_point:
+        return ""
+    return "loaders take an embedding only in symmetric integers, such as int8_row"
+
+
 def _layer_kind_obstacle(
     tensor: ExportedTensor, group: ConfigGroup, names: DiskNames | None
 ) -> str:
@@ -52,31 +72,21 @@ def _layer_kind_obstacle(
     """
     layer = tensor.layer
     if tensor.is_stack:
-        is_split_into_linears = expert_layers(tensor, names) is not None
-        if is_split_into_linears:
-            return ""
-        reason = "transformers loads this family's experts only unquantized"
-        if _is_gpt_oss_stack(tensor):
-            return f"{reason}, or in mxfp4"
-        return f"{reason}. vLLM loads them quantized, with for_vllm=True (--for-vllm)"
+        return _stack_obstacle(tensor, names)
     if tensor.is_convolution:
         is_transformers = names is not None and hf.is_transformers_model(names.model)
         return "transformers loads convolutions only unquantized" if is_transformers else ""
     if isinstance(layer, nn.Embedding):
-        # "pack-quantized" is integers packed into int32. A 1-D block lies within one row.
-        is_packed_by_row_or_group = (
-            group.format == "pack-quantized" and len(group.weights.block) == 1
-        )
-        if not is_packed_by_row_or_group or group.weights.zero_point:
-            return "loaders take an embedding only in symmetric integers, such as int8_row"
-    elif layer is not None and not (isinstance(layer, nn.Linear) or tensor.is_conv1d):
+        return _embedding_obstacle(group)
+    if layer is not None and not (isinstance(layer, nn.Linear) or tensor.is_conv1d):
         return f"compressed-tensors holds Linear layers, not a {class_name(layer)}"
-    elif tensor.like.ndim != 2:
+    if tensor.like.ndim != 2:
         return f"compressed-tensors holds matrices, not shape {tuple(tensor.like.shape)}"
     return ""
 
 
 def _in_features(tensor: ExportedTensor) -> int:
+    """Returns the size of the weight's input axis. Only a stack or Conv1D may not have it last."""
     kind = None if tensor.layer is None else kind_of(tensor.layer)
     in_axis = kind.in_axis if kind and (tensor.is_stack or tensor.is_conv1d) else -1
     return int(tensor.like.shape[in_axis])
@@ -92,6 +102,19 @@ def _experts_key(tensor: ExportedTensor) -> object:
         return tensor.layer if kind is not None and kind.batch_dims else None
     match = ONE_EXPERT.fullmatch(tensor.module_name)
     return match and match["stem"]
+
+
+def _check_calibrated(tensor: ExportedTensor) -> None:
+    """Raises if compressed-tensors stores a global scale for the inputs, and there is none."""
+    inputs = tensor.activations
+    # Convolutions are written in our own layout, which needs none.
+    if not inputs or not inputs.global_scale or tensor.is_convolution:
+        return
+    if not tensor.input_scale:
+        raise CheckpointError(
+            f"{tensor.name.removesuffix('.weight')}: Calibrate first: compressed-tensors stores "
+            f"a global scale for {inputs} inputs."
+        )
 
 
 class Writable:
@@ -121,11 +144,10 @@ class Writable:
         """Returns why each tensor that cannot be written quantized cannot, by its name."""
         by_tensor = {tensor.name: self._obstacle(tensor) for tensor in quantized}
         # Every loader wants all the experts of a layer quantized, or none.
-        # Each layer of experts that has an obstacle in any of its tensors, with that obstacle.
-        by_experts = {
-            _experts_key(each): by_tensor[each.name] for each in quantized if by_tensor[each.name]
-        }
-        by_experts.pop(None, None)  # The key of every tensor that is no expert's.
+        by_experts = {}  # By `_experts_key`, the last obstacle among the tensors of those experts.
+        for tensor in quantized:
+            if by_tensor[tensor.name] and (key := _experts_key(tensor)) is not None:
+                by_experts[key] = by_tensor[tensor.name]
         obstacles = {}
         for tensor in quantized:
             if obstacle := by_tensor[tensor.name] or by_experts.get(_experts_key(tensor)):
@@ -139,19 +161,11 @@ class Writable:
         need a global scale that has not been calibrated.
         """
         group = tensor.group
-        name = tensor.name.removesuffix(".weight")
         assert group is not None
         if self.uses_gpt_oss_layout:  # Its stacks are [E, K, N], in blocks along K.
             fits = _is_gpt_oss_mxfp4(tensor) and tensor.like.shape[1] % _MXFP4_BLOCK == 0
             return "" if fits else "gpt-oss's layout holds only MXFP4 experts"
-        inputs = tensor.activations  # The scheme of the layer's inputs, or None.
-        # compressed-tensors has to store the inputs' global scale, so it must be calibrated.
-        # Convolutions are written in our own layout, which needs none.
-        if inputs and inputs.global_scale and not (tensor.input_scale or tensor.is_convolution):
-            raise CheckpointError(
-                f"{name}: Calibrate first: compressed-tensors stores "
-                f"a global scale for {inputs} inputs."
-            )
+        _check_calibrated(tensor)
         # `tensor.obstacle` is one that the caller knew of already, such as a tied weight.
         obstacle = tensor.obstacle or _layer_kind_obstacle(tensor, group, self._names)
         if obstacle or tensor.is_convolution:  # Our own layout for convolutions takes any scheme.
@@ -160,7 +174,8 @@ class Writable:
             # It raises if the config cannot describe a scheme, or a row is not whole groups.
             group.check(_in_features(tensor))
         except CheckpointError as error:
-            self._scheme_errors.append(f"{name}: {error}")
+            layer_name = tensor.name.removesuffix(".weight")
+            self._scheme_errors.append(f"{layer_name}: {error}")
             return str(error).removesuffix(".")
         return ""
 

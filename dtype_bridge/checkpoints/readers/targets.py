@@ -29,34 +29,49 @@ def _spellings(layer: str, matrix: Matrix) -> list[str]:
     return list(dict.fromkeys([layer, matrix.memory_name]))
 
 
-def _targets(matrices: Mapping[str, Matrix], names: DiskNames | None) -> tuple[_Targets, _Targets]:
-    """Returns the dense layers' targets and the experts', named as on disk and in memory.
+def _dense_targets(matrices: Mapping[str, Matrix]) -> _Targets:
+    """Returns the names of each group's dense layers, on disk and in memory, but no embeddings."""
+    targets: _Targets = defaultdict(list)
+    for layer, matrix in matrices.items():
+        if not ONE_EXPERT.fullmatch(layer) and not matrix.is_embedding:
+            targets[matrix.group] += _spellings(layer, matrix)
+    return targets
 
-    A dense layer is listed by name, and experts by a "re:" pattern. Embeddings are left out.
 
-    `matrices` is by the layers' names on disk. Each result maps a group to its list of targets,
-    with the unquantized layers under None.
-    """
-    dense: _Targets = defaultdict(list)
-    experts: _Targets = defaultdict(list)
+def _patterns_for_all_experts(stem: str, names: DiskNames | None) -> list[str]:
+    """Returns patterns for all below a stem such as "mlp.experts", on disk and in memory."""
+    # The dot is added and cut off again, as a renaming may match only up to a dot.
+    memory_stem = names.renamed(f"{stem}.")[:-1] if names else stem
+    spellings = dict.fromkeys([stem, memory_stem])
+    return [rf"re:{re.escape(name)}\." for name in spellings]
+
+
+def _expert_targets(matrices: Mapping[str, Matrix], names: DiskNames | None) -> _Targets:
+    """Returns the "re:" patterns for each group's experts."""
     # By a stem such as "layers.0.mlp.experts", the group of each expert's Linear below it.
     groups_by_stem: dict[str, dict[str, ConfigGroup | None]] = defaultdict(dict)
     for layer, matrix in matrices.items():
         if match := ONE_EXPERT.fullmatch(layer):
             groups_by_stem[match["stem"]][layer] = matrix.group
-        elif not matrix.is_embedding:
-            dense[matrix.group] += _spellings(layer, matrix)
+
+    targets: _Targets = defaultdict(list)
     for stem, group_by_layer in groups_by_stem.items():
         groups = set(group_by_layer.values())
-        if len(groups) == 1:  # One pattern then covers all the experts.
-            # The dot is added and cut off again, as a renaming may match only up to a dot.
-            memory_stem = names.renamed(f"{stem}.")[:-1] if names else stem
-            spellings = dict.fromkeys([stem, memory_stem])
-            experts[groups.pop()] += [rf"re:{re.escape(name)}\." for name in spellings]
+        if len(groups) == 1:
+            targets[groups.pop()] += _patterns_for_all_experts(stem, names)
         else:
             for layer, group in group_by_layer.items():
-                experts[group].append(f"re:{re.escape(layer)}$")
-    return dense, experts
+                targets[group].append(f"re:{re.escape(layer)}$")
+    return targets
+
+
+def _add_embeddings(targets: _Targets, embeddings: Mapping[str, Matrix]) -> None:
+    """Adds each embedding's names to its group's targets, and the class to the first one's."""
+    layers = sorted(embeddings)
+    for layer in layers:
+        targets[embeddings[layer].group] += _spellings(layer, embeddings[layer])
+    if layers:  # vLLM gives most embeddings no name, and so goes by their class.
+        targets[embeddings[layers[0]].group].append("Embedding")
 
 
 def _unquantized_layers(
@@ -104,24 +119,27 @@ def config_for(
     `matrices` is by the layers' names on disk. `unquantized_stacks` has patterns for the stacked
     experts, which the config ignores. `names` is None if there is no model.
     """
-    dense, experts = _targets(matrices, names)  # Each maps a group to its targets.
-    embeddings = sorted(layer for layer, matrix in matrices.items() if matrix.is_embedding)
+    dense = _dense_targets(matrices)
+    experts = _expert_targets(matrices, names)
+    # Only quantized embeddings are among the matrices.
+    embeddings = {layer: matrix for layer, matrix in matrices.items() if matrix.is_embedding}
+
+    # The unquantized layers, which are under None, move from the targets to `ignored`.
+    ignored = set(unquantized_stacks)
+    ignored.update(dense.pop(None, []))
+    ignored.update(experts.pop(None, []))
     quantized = {matrix.memory_name for matrix in matrices.values() if matrix.group}
-    # The layers under None are the unquantized ones.
-    ignored = {*dense.pop(None, []), *experts.pop(None, []), *unquantized_stacks}
     targeted_classes = (nn.Linear, nn.Embedding) if embeddings else (nn.Linear,)
     ignored.update(_unquantized_layers(names, quantized, targeted_classes))
+    ignored -= quantized
+
     if by_class and dense:
         largest = max(dense, key=lambda group: len(dense[group]))
         dense[largest] = ["Linear"]
-    # Only quantized embeddings are among the matrices. They come after "Linear" has replaced a
-    # group's names, since that class does not cover them.
-    for layer in embeddings:
-        dense[matrices[layer].group] += _spellings(layer, matrices[layer])
-    if embeddings:  # vLLM gives most embeddings no name, and so goes by their class.
-        dense[matrices[embeddings[0]].group].append("Embedding")
+    _add_embeddings(dense, embeddings)  # Only now, or "Linear" would have replaced their names.
+
     groups = [(group, layers) for group, layers in (*dense.items(), *experts.items()) if group]
-    config = compressed_tensors.quantization_config(groups, sorted(ignored - quantized))
+    config = compressed_tensors.quantization_config(groups, sorted(ignored))
     # The layers whose inputs get a Hadamard transform are listed in a config of their own.
     if rotated_by_size := _rotated_by_size(matrices):
         config["transform_config"] = compressed_tensors.transform_config(rotated_by_size)

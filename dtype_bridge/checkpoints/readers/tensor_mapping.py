@@ -8,6 +8,7 @@ splits or transposes as it loads them.
 
 import enum
 import functools
+import itertools
 import re
 import warnings
 from collections import defaultdict
@@ -48,6 +49,7 @@ class ExpertMatrices(NamedTuple):
     is_transposed: bool
 
     def assemble(self, fetch: Fetch, experts: slice = slice(None)) -> Value:
+        """Fetches the matrices of these experts, by default all, and returns them as one stack."""
         matrices = [list(map(fetch, parts)) for parts in self.stored_names[experts]]
         return expert_stacks.stacked(self.name, matrices, self.is_transposed)
 
@@ -71,6 +73,17 @@ def _fetch_in_shape(stored_name: str, shape: tuple[int, ...], fetch: Fetch) -> V
     return value if tuple(value.shape) == shape else value.mT
 
 
+def _plain_source(stored_name: str) -> TensorSource:
+    """Returns the source that is one stored tensor, as it is."""
+    return TensorSource([stored_name], functools.partial(fetch_as_is, stored_name))
+
+
+def _transposing_source(stored_name: str, target: ModelTensor) -> TensorSource:
+    """Returns the source that is one stored stack, transposed if the target's shape needs it."""
+    model_shape = tuple(target.current.shape)
+    return TensorSource([stored_name], functools.partial(_fetch_in_shape, stored_name, model_shape))
+
+
 def _stacked_source(target: ModelTensor, stored_names: dict[tuple[int, int], str]) -> TensorSource:
     """Returns the source of a stack of experts. `stored_names` is by expert and part.
 
@@ -81,17 +94,19 @@ def _stacked_source(target: ModelTensor, stored_names: dict[tuple[int, int], str
     is_transposed = kind is not None and kind.in_axis == 1  # The stack is [E, K, N].
     experts = range(target.current.shape[0])  # `current` is what the model holds there now.
     parts = range(2 if target.attribute == "gate_up_proj" else 1)
-    expected = [(expert, part) for expert in experts for part in parts]
-    if mismatched := set(expected).symmetric_difference(stored_names):
-        expert, _ = min(mismatched)
+    expected_keys = list(itertools.product(experts, parts))
+    if missing_or_extra := set(expected_keys).symmetric_difference(stored_names):
+        expert, _ = min(missing_or_extra)
         raise CheckpointError(
             f"{target.name} has {len(experts)} experts, and expert {expert} is missing or extra."
         )
 
-    by_expert = [[stored_names[expert, part] for part in parts] for expert in experts]
-    stack = ExpertMatrices(target.name, by_expert, is_transposed)
-    names = [stored_names[key] for key in expected]
-    return TensorSource(names, stack.assemble, Assembly.STACKED, stack)
+    names_by_expert = []
+    for expert in experts:
+        names_by_expert.append([stored_names[expert, part] for part in parts])
+    stack = ExpertMatrices(target.name, names_by_expert, is_transposed)
+    all_names = [stored_names[key] for key in expected_keys]
+    return TensorSource(all_names, stack.assemble, Assembly.STACKED, stack)
 
 
 def _numeric_order(name: str) -> str:
@@ -174,31 +189,28 @@ class _SourceMatcher:
         user's `rename`. `is_memory_name` says that transformers' renamings do not apply to it.
         """
         destination = self.names.in_memory(name)  # Where transformers' own loader would put it.
-        # The model's tensor under the name as it stands. `renamed_target`, below, is the one under
-        # the name that transformers gives it. Either may be None.
-        unrenamed_target = self.target_named(name)
+        converter = destination.converter  # None if transformers changes only the name.
+        unrenamed_target = self.target_named(name)  # None unless the model has this very name.
+
         may_be_expert = not is_memory_name and unrenamed_target is None
         if may_be_expert and self._add_expert(stored_name, name):
             return
+
         renamed_target = None if is_memory_name else self.target_named(destination.name)
-        converter = destination.converter  # None if transformers changes only the name.
         # transformers would stack experts into it, but it is stored as the whole stack.
         is_already_stacked = unrenamed_target is not None and hf.stacks_experts(converter)
-        as_stored = functools.partial(fetch_as_is, stored_name)
         if renamed_target is None or is_already_stacked:
             # transformers' rules do not apply, so it is taken as it is, under its own name.
             target = unrenamed_target or self.target_named(self.names.bare(name))
             if target is not None:
-                self._set_source(target, name, TensorSource([stored_name], as_stored))
+                self._set_source(target, name, _plain_source(stored_name))
         elif hf.only_transposes(converter) and len(renamed_target.current.shape) == 3:
             # We transpose a stack of experts ourselves, which keeps it quantized.
-            model_shape = tuple(renamed_target.current.shape)
-            in_model_shape = functools.partial(_fetch_in_shape, stored_name, model_shape)
-            self._set_source(renamed_target, name, TensorSource([stored_name], in_model_shape))
+            self._set_source(renamed_target, name, _transposing_source(stored_name, renamed_target))
         elif converter is not None:  # transformers joins, splits or permutes it.
             self.rearrangements[destination.name][stored_name] = destination
         else:  # transformers only renames it.
-            self._set_source(renamed_target, name, TensorSource([stored_name], as_stored))
+            self._set_source(renamed_target, name, _plain_source(stored_name))
 
     def _set_source(self, target: ModelTensor, name: str, source: TensorSource) -> None:
         """Gives a target its source. The first wins, unless a later `name` is the target's own."""

@@ -134,29 +134,39 @@ def _dense_groups(matrices: Mapping[str, Matrix]) -> set[ConfigGroup]:
     return {each.group for name, each in matrices.items() if each.group and not is_expert(name)}
 
 
+def _bypasses_hook(architecture: str, config: Block) -> bool:
+    """Returns whether the model is run without the hook in which compressed-tensors dequantizes.
+
+    That hook is on the whole model. It never runs if `generate` starts with an encoder, or if
+    sentence-transformers, which takes models with no head, calls `forward` itself.
+    """
+    if config.get("is_encoder_decoder") or "ConditionalGeneration" in architecture:
+        return True
+    # As in BertForMaskedLM or GPT2LMHeadModel.
+    has_head = "For" in architecture or "Head" in architecture
+    return bool(architecture) and not has_head
+
+
 def _need_to_dequantize(matrices: Mapping[str, Matrix], config: Block, is_wrapped: bool) -> _Need:
     """Returns whether the model fails if transformers leaves it compressed until it is called.
 
     `config` is the model's config.json. `is_wrapped` says that peft or sentence-transformers will
     hold the model.
     """
-    # compressed-tensors dequantizes in a hook of the whole model. That never runs if `generate`
-    # starts with an encoder, or if sentence-transformers calls `forward` itself.
-    architecture = "".join(map(str, config.get("architectures") or ()))
-    # As in BertForMaskedLM or GPT2LMHeadModel. sentence-transformers takes those with no head.
-    has_head = "For" in architecture or "Head" in architecture
-    has_encoder = config.get("is_encoder_decoder") or "ConditionalGeneration" in architecture
-    if is_wrapped or has_encoder or (architecture and not has_head):
+    architecture = "".join(map(str, config.get("architectures") or ()))  # "" if it names none.
+    if is_wrapped or _bypasses_hook(architecture, config):
         return _Need.ALWAYS
     if _initializer_needs_packed_weights(matrices, config):
         return _Need.ALWAYS
-    # In that hook, weights with 8-bit scales become bfloat16 whatever the model's dtype.
+    # In compressed-tensors' hook, weights with 8-bit scales become bfloat16 in any model.
     dense = _dense_groups(matrices)
     has_8_bit_scales = any(format_of(group.weights.scale).bits == 8 for group in dense)
     if has_8_bit_scales and stated_dtype(config) in ("float32", "float16"):
         return _Need.FOR_SOME_USES
     # Only a decoder-only language model is sure to be run through its own call.
-    return _Need.FOR_SOME_USES if architecture and not is_causal(config) else _Need.NO
+    if architecture and not is_causal(config):
+        return _Need.FOR_SOME_USES
+    return _Need.NO
 
 
 def adapt(
@@ -176,13 +186,14 @@ def adapt(
     a warning if some uses still work.
     """
     dense_groups = _dense_groups(matrices)  # Those of the layers that are no experts.
-    dequantizing = _Need.NO if misread_part else _need_to_dequantize(matrices, config, is_wrapped)
+    need = _Need.NO if misread_part else _need_to_dequantize(matrices, config, is_wrapped)
     has_one_scheme = len(dense_groups) == 1
-    if dequantizing is not _Need.NO and has_one_scheme:
+    has_several_schemes = len(dense_groups) > 1
+    if has_one_scheme and need is not _Need.NO:
         quantization_config["dequantize"] = True
-    elif dequantizing is _Need.ALWAYS and dense_groups:
+    elif has_several_schemes and need is _Need.ALWAYS:
         misread_part = "this model in several schemes"
-    elif dequantizing is _Need.FOR_SOME_USES and dense_groups:
+    elif has_several_schemes and need is _Need.FOR_SOME_USES:
         yield (
             "As it has several schemes, transformers runs this model only through its own call, "
             "and perhaps only in bfloat16. With DTypeBridgeConfig() it has no such limit."

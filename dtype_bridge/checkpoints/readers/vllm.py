@@ -72,11 +72,12 @@ class Served(NamedTuple):
 
     @property
     def groups(self) -> dict[str, ConfigGroup]:
+        """The group of each quantized layer, by the layer's name."""
         return {layer: matrix.group for layer, matrix in self.matrices.items() if matrix.group}
 
 
 def is_served(config: Mapping[str, Any]) -> bool:
-    """Returns whether it is of a language model, for which vLLM's rules are known."""
+    """Returns whether the config is a language model's, for which vLLM's rules are known."""
     return is_causal(config) or "text_config" in config
 
 
@@ -90,9 +91,8 @@ def scale_failures(global_scales: Mapping[str, float]) -> Iterator[str]:
             )
 
 
-def _fusing_failures(served: Served) -> Iterator[str]:
-    """Yields each set of layers or experts that vLLM fuses, and whose schemes do not allow it."""
-    matrices = served.matrices
+def _fused_layer_failures(matrices: Mapping[str, Matrix]) -> Iterator[str]:
+    """Yields each set of layers that vLLM fuses, and whose schemes do not allow it."""
     # Sibling layers such as q_proj, k_proj and v_proj, whose rows vLLM joins into one matrix.
     for parts in fused_sets(matrices).values():
         fuses = f"fuses {' and '.join(parts)}"
@@ -105,7 +105,10 @@ def _fusing_failures(served: Served) -> Iterator[str]:
             if any(matrices[name].out_features % height for name in parts[:-1]):
                 yield f"{fuses}, so it needs whole blocks of {height} rows."
 
-    # It also fuses all the experts below one stem, such as "layers.0.mlp.experts".
+
+def _fused_expert_failures(matrices: Mapping[str, Matrix]) -> Iterator[str]:
+    """Yields each layer of experts whose matrices differ in scheme, since vLLM fuses them all."""
+    # By a stem such as "layers.0.mlp.experts", the groups of the matrices below it.
     groups_of_experts = defaultdict(set)
     for layer, matrix in matrices.items():
         if match := ONE_EXPERT.fullmatch(layer):
@@ -155,29 +158,43 @@ def _split_of(layer: str, matrix: Matrix, group: ConfigGroup, ranks: int) -> _Sp
     return None
 
 
+def _head_counts(served: Served, default: int) -> tuple[int, int]:
+    """Returns the numbers of query heads and of key-value heads, or `default` if there are none."""
+    heads = served.setting("num_attention_heads") or default
+    kv_heads = served.setting("num_key_value_heads") or heads
+    return heads, kv_heads
+
+
 def _cutting_failures(served: Served, tensor_parallel: int) -> Iterator[str]:
     """Yields where a rank's part of a layer would not be whole heads, groups or blocks.
 
     `tensor_parallel` is the number of ranks, each a GPU, among which every layer is cut.
     """
-    # If the config gives no number of heads, the default passes the test below.
-    heads = served.setting("num_attention_heads") or tensor_parallel
-    kv_heads = served.setting("num_key_value_heads") or heads
+    # If the config gives no number of heads, one for each rank passes the test below.
+    heads, kv_heads = _head_counts(served, default=tensor_parallel)
+    query_heads_fit = heads % tensor_parallel == 0
     # Key heads are either shared out or repeated, so one count has to divide the other.
-    has_uneven_keys = kv_heads % tensor_parallel and tensor_parallel % kv_heads
-    if heads % tensor_parallel or has_uneven_keys:
+    kv_heads_fit = kv_heads % tensor_parallel == 0 or tensor_parallel % kv_heads == 0
+    if not (query_heads_fit and kv_heads_fit):
         yield f"cannot share {heads} heads, and {kv_heads} for keys, among {tensor_parallel} GPUs."
+
     for layer, group in served.groups.items():
         is_key_or_value = layer.rpartition(".")[2] in _KEYS_AND_VALUES
         # No rank gets less than one head of keys or values, so those are cut into fewer pieces.
         ranks = min(tensor_parallel, kv_heads) if is_key_or_value else tensor_parallel
         split = _split_of(layer, served.matrices[layer], group, ranks)
-        if split is not None and split.size % (split.ranks * split.step):
+        if split is not None and split.size % (split.ranks * split.step) != 0:
             yield (
                 f"needs each GPU's part of {layer} to be a multiple of {split.step} wide, and "
                 f"{split.size} / {split.ranks} is not. Use fewer GPUs, or another group size or "
                 "scheme."
             )
+
+
+def _distinct_groups(served: Served) -> list[tuple[ConfigGroup, bool]]:
+    """Returns each pair of a group and whether it is of experts, once, in the layers' order."""
+    pairs = [(group, bool(ONE_EXPERT.fullmatch(layer))) for layer, group in served.groups.items()]
+    return list(dict.fromkeys(pairs))
 
 
 def causes(
@@ -188,24 +205,24 @@ def causes(
     It covers the usual GPUs and `gpus`, and gives only the first cause for each.
     """
     on_every_gpu = [
-        *_fusing_failures(served),
+        *_fused_layer_failures(served.matrices),
+        *_fused_expert_failures(served.matrices),
         *scale_failures(served.global_scales),
         *_rotation_failures(served, tensor_parallel),
         *_cutting_failures(served, tensor_parallel),
     ]
-    distinct_groups = dict.fromkeys(  # Each (group, is_expert) once, in the order of the layers.
-        (group, bool(ONE_EXPERT.fullmatch(name))) for name, group in served.groups.items()
-    )
+    distinct_groups = _distinct_groups(served)
     hidden_size = served.setting("hidden_size") or 0
     is_float16 = stated_dtype(served.config) == "float16"
+    usual_gpus = [find_gpu(name) for name in USUAL_GPUS]
     by_gpu = {}
-    for gpu in *map(find_gpu, USUAL_GPUS), *gpus:
-        # Whether vLLM has a kernel depends on the GPU. `failure_of` gives None where it has one.
-        uses = [
-            Use(group, is_expert, hidden_size, is_float16, gpu.capability)
-            for group, is_expert in distinct_groups
-        ]
-        failures = [*filter(None, map(failure_of, uses)), *on_every_gpu]
+    for gpu in (*usual_gpus, *gpus):
+        failures = []
+        for group, is_expert in distinct_groups:
+            use = Use(group, is_expert, hidden_size, is_float16, gpu.capability)
+            if failure := failure_of(use):  # vLLM has no right kernel for it on this GPU.
+                failures.append(failure)
+        failures += on_every_gpu
         by_gpu[gpu.name] = f"{VLLM} {failures[0]}" if failures else None
     return by_gpu
 

@@ -51,21 +51,27 @@ def is_w4a8_fp8(group: ConfigGroup) -> bool:
 def _dense_remedy(group: ConfigGroup) -> str | None:
     """Returns what to change so that vLLM loads the group, or None if it does already."""
     weights = group.weights
-    inputs = group.activations
-    element = format_of(weights.element)  # The format of one code, such as int4 or FP8 E4M3.
-    same_element = inputs is not None and inputs.element == weights.element
-    by_tensor_or_row = weights.block in ((), (-1,))
-    if weights.name in ("mxfp4", "mxfp8"):  # They load with any inputs. `_mx_inputs` has more.
+    if weights.name in ("mxfp4", "mxfp8"):  # They load with any inputs, but see the rules below.
         return None
     if weights.name == "nvfp4":
-        return None if inputs in (None, weights) else "Use nvfp4 inputs, or unquantized ones."
-    if element.kind == "float" and len(weights.block) == 2:  # In tiles, as fp8_block is.
-        loads = inputs is None or (same_element and not group.static)
-        return None if loads else "Use fp8_group inputs, or unquantized ones."
-    if element.kind == "float":
-        loads = by_tensor_or_row and (inputs is None or same_element)
-        return None if loads else _PORTABLE_REMEDY
+        loads = group.activations is None or group.activations == weights
+        return None if loads else "Use nvfp4 inputs, or unquantized ones."
+    if format_of(weights.element).kind == "float":
+        return _dense_float_remedy(group)
     return _dense_integer_remedy(group)
+
+
+def _dense_float_remedy(group: ConfigGroup) -> str | None:
+    """Returns what to change so that vLLM loads weights such as FP8, or None if it does already."""
+    weights = group.weights
+    inputs = group.activations
+    inputs_have_same_format = inputs is not None and inputs.element == weights.element
+    if len(weights.block) == 2:  # In tiles, as fp8_block is.
+        loads = inputs is None or (inputs_have_same_format and not group.static)
+        return None if loads else "Use fp8_group inputs, or unquantized ones."
+    is_by_tensor_or_row = weights.block in ((), (-1,))
+    loads = is_by_tensor_or_row and (inputs is None or inputs_have_same_format)
+    return None if loads else _PORTABLE_REMEDY
 
 
 def _dense_integer_remedy(group: ConfigGroup) -> str | None:
@@ -113,8 +119,10 @@ def _not_loaded(use: Use) -> str | None:
     if is_w4a8_fp8(use.group):  # It loads only in groups of 128, and if dense, only on Hopper.
         has_kernel = use.is_expert or use.capability in _HOPPER
         remedy = None if has_kernel and use.group.weights.block == _W4A8_GROUP else _PORTABLE_REMEDY
+    elif use.is_expert:
+        remedy = _experts_remedy(use.group)
     else:
-        remedy = _experts_remedy(use.group) if use.is_expert else _dense_remedy(use.group)
+        remedy = _dense_remedy(use.group)
     return None if remedy is None else f"does not load {use}. {remedy}"
 
 
@@ -152,22 +160,27 @@ def _int8_products(use: Use) -> str | None:
     return None
 
 
-def _mx_inputs(use: Use) -> str | None:
-    """Returns the failure if the kernel for MX weights is missing, or quantizes inputs further.
+def _mxfp8_inputs(use: Use) -> str | None:
+    """Returns the failure if vLLM quantizes the inputs of MXFP8 weights, though it was not asked.
 
     vLLM passes over an MX group's input scheme, and takes whichever kernel is the fastest.
-
-    The rules are for MXFP8 weights with unquantized inputs, and for dense MXFP4 weights. Any other
-    use gives None.
     """
-    name = use.group.weights.name
-    inputs = use.group.activations
-    if name == "mxfp8" and inputs is None:
-        keeps_inputs = use.is_expert and use.capability in _RTX_BLACKWELL
-        quantizes_inputs = use.capability in _BLACKWELL and not keeps_inputs
-        return f"quantizes the inputs of {use}. {_PORTABLE_REMEDY}" if quantizes_inputs else None
-    if name != "mxfp4" or use.is_expert:
+    if use.group.weights.name != "mxfp8" or use.group.activations is not None:
         return None
+    keeps_inputs = use.is_expert and use.capability in _RTX_BLACKWELL
+    if use.capability in _BLACKWELL and not keeps_inputs:
+        return f"quantizes the inputs of {use}. {_PORTABLE_REMEDY}"
+    return None
+
+
+def _dense_mxfp4_inputs(use: Use) -> str | None:
+    """Returns the failure if the kernel for dense MXFP4 is missing, or quantizes inputs further.
+
+    As for MXFP8, vLLM chooses the kernel without regard to the group's input scheme.
+    """
+    if use.group.weights.name != "mxfp4" or use.is_expert:
+        return None
+    inputs = use.group.activations
     has_blocked_fp8_inputs = inputs and format_of(inputs.element).is_fp8 and inputs.block
     if has_blocked_fp8_inputs and not use.group.static:  # Dense MXFP4 runs with these on any GPU.
         return None
@@ -181,35 +194,53 @@ def _mx_inputs(use: Use) -> str | None:
     return None
 
 
-def _float16(use: Use) -> str | None:
-    """Returns the failure if the model is float16 and its kernel exists only for bfloat16.
+def _needs_bfloat16(use: Use) -> bool:
+    """Returns whether the kernel that vLLM chooses exists only for bfloat16.
 
     That holds for Marlin with E8M0 scales, and for some of FlashInfer's kernels.
     """
-    name = use.group.weights.name
-    inputs = use.group.activations
-    is_datacenter_blackwell = use.capability in _BLACKWELL and use.capability not in _RTX_BLACKWELL
+    inputs = use.group.activations  # None if they are unquantized.
     is_before_hopper = use.capability < _HOPPER.start
-    # Each branch lists where vLLM chooses such a kernel. Inputs of None are unquantized.
-    if name == "nvfp4":
-        lacks_kernel = is_datacenter_blackwell and inputs is None and not use.is_expert
-    elif name == "mxfp4" and use.is_expert:
-        lacks_kernel = is_before_hopper or (inputs is None and use.capability in _BLACKWELL)
-    elif name == "mxfp8" and use.is_expert:
-        lacks_kernel = is_before_hopper or use.capability in _RTX_BLACKWELL
-    else:
-        # Dense MX weights get Marlin before Hopper, but for MXFP4 with FP8 inputs. Any other scheme
-        # has a float16 kernel.
-        gets_humming = name == "mxfp4" and inputs is not None and format_of(inputs.element).is_fp8
-        lacks_kernel = name in ("mxfp4", "mxfp8") and is_before_hopper and not gets_humming
-    if use.is_float16 and lacks_kernel:
+    is_blackwell = use.capability in _BLACKWELL
+    is_rtx_blackwell = use.capability in _RTX_BLACKWELL
+    match use.group.weights.name:
+        case "nvfp4" if not use.is_expert:
+            return inputs is None and is_blackwell and not is_rtx_blackwell
+        case "mxfp4" if use.is_expert:
+            return is_before_hopper or (inputs is None and is_blackwell)
+        case "mxfp8" if use.is_expert:
+            return is_before_hopper or is_rtx_blackwell
+        # Dense MX weights get Marlin before Hopper, but MXFP4 with FP8 inputs gets Humming.
+        case "mxfp4":
+            gets_humming = inputs is not None and format_of(inputs.element).is_fp8
+            return is_before_hopper and not gets_humming
+        case "mxfp8":
+            return is_before_hopper
+        case _:
+            return False
+
+
+def _float16(use: Use) -> str | None:
+    """Returns the failure if the model is float16 and its kernel exists only for bfloat16."""
+    if use.is_float16 and _needs_bfloat16(use):
         return f"has no float16 kernel for {use}. Start it with --dtype bfloat16."
     return None
 
 
-_RULES = _not_loaded, _other_fp8_blocks, _integer_experts, _int8_products, _mx_inputs, _float16
+_RULES = (
+    _not_loaded,
+    _other_fp8_blocks,
+    _integer_experts,
+    _int8_products,
+    _mxfp8_inputs,
+    _dense_mxfp4_inputs,
+    _float16,
+)
 
 
 def failure_of(use: Use) -> str | None:
     """Returns what vLLM does wrong, as the end of a sentence and a remedy, or None."""
-    return next(filter(None, (rule(use) for rule in _RULES)), None)
+    for rule in _RULES:
+        if failure := rule(use):
+            return failure
+    return None

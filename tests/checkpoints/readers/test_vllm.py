@@ -16,7 +16,7 @@ from dtype_bridge.checkpoints.readers.vllm import (
     VLLM,
     Served,
     _cutting_failures,
-    _fusing_failures,
+    _fused_layer_failures,
     causes,
     caveats,
     experts_beside,
@@ -105,7 +105,9 @@ def test_fused_layers_need_one_scheme_and_whole_blocks(matrices, cause):
 
 def test_it_is_the_rows_of_a_block_that_count_for_fusing():
     tall = group_of(Scheme("e4m3", (48, 32)))
-    assert not list(_fusing_failures(served({"w1": (tall, 48, 8), "w3": (tall, 8, 8)})))
+    assert not list(
+        _fused_layer_failures(served({"w1": (tall, 48, 8), "w3": (tall, 8, 8)}).matrices)
+    )
 
 
 @pytest.mark.parametrize(
