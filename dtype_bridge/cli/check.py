@@ -26,6 +26,7 @@ OutScheme = Annotated[str | None, Option(help="Quantize the output, under a scal
 Route = Annotated[str | None, Option(help="Only this route: cudnn, torch or triton.")]
 Strict = Annotated[bool, Option("--strict", help="Fail unless native, not only if unsupported.")]
 Sizes = Annotated[list[str], Argument(help="MxNxK. M may be a list, as in 1,16,256x4096x4096.")]
+_Results = dict[int, dict[str, "Support"]]  # By the number of rows M, and then by the GPU's name.
 
 
 def _gpu_names(arguments: list[str] | None) -> list[str]:
@@ -44,31 +45,44 @@ def _cells(gpu: str, support: "Support") -> list[str | None]:
     return [gpu, support.status, support.route, launches, staged, support.reason]
 
 
+def _as_json(results: _Results) -> object:
+    """Returns the JSON of the results. That of a lone graph is not nested under its rows."""
+    reports = {}
+    for rows, by_gpu in results.items():
+        reports[rows] = {gpu: support._asdict() for gpu, support in by_gpu.items()}
+    if len(reports) > 1:
+        return reports
+    return next(iter(reports.values()))
+
+
+def _any_fails(results: _Results, strict: bool) -> bool:
+    """Returns whether a result is unsupported, or with `strict` also emulated or unknown."""
+    failing = {"unsupported", "emulated", "unknown"} if strict else {"unsupported"}
+    for by_gpu in results.values():
+        if any(support.status in failing for support in by_gpu.values()):
+            return True
+    return False
+
+
 def _check_and_exit(
     graphs: Mapping[int, "Graph"], gpus: list[str] | None, strict: bool, json: bool
 ) -> None:
     """Checks each graph on each GPU, prints the results, and exits with 1 if any of them fails.
 
-    `graphs` maps each number of rows M to its graph. An unsupported result fails, and with `strict`
-    so does an emulated or unknown one. If none fails, it exits with 0.
-
-    `gpus` are the --gpu arguments as typed, and None means the usual GPUs.
+    `graphs` maps each number of rows M to its graph. `gpus` are the --gpu arguments as typed, and
+    None means the usual GPUs. If no check fails, it exits with 0.
     """
-    names = _gpu_names(gpus)
-    results = {rows: {gpu: graph.check(gpu) for gpu in names} for rows, graph in graphs.items()}
+    gpu_names = _gpu_names(gpus)
+    results: _Results = {}
+    for rows, graph in graphs.items():
+        results[rows] = {gpu: graph.check(gpu) for gpu in gpu_names}
     if json:
-        reports = {}
-        for rows, by_gpu in results.items():
-            reports[rows] = {gpu: support._asdict() for gpu, support in by_gpu.items()}
-        # A lone graph's report is not nested under its number of rows.
-        print_json(reports if len(reports) > 1 else next(iter(reports.values())))
+        print_json(_as_json(results))
     else:
         for rows, by_gpu in results.items():
             print(repr(graphs[rows]))
             print_table(_cells(gpu, support) for gpu, support in by_gpu.items())
-    failing = {"unsupported", "emulated", "unknown"} if strict else {"unsupported"}
-    statuses = {support.status for by_gpu in results.values() for support in by_gpu.values()}
-    raise typer.Exit(1 if statuses & failing else 0)
+    raise typer.Exit(1 if _any_fails(results, strict) else 0)
 
 
 @app.command()

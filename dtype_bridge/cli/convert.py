@@ -6,7 +6,8 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 from typer import Argument, Option
@@ -17,6 +18,8 @@ from dtype_bridge.cli.output import Json, print_json, printable
 
 if TYPE_CHECKING:
     from dtype_bridge.checkpoints import Verification
+    from dtype_bridge.checkpoints.calibration import CalibrationReport
+    from dtype_bridge.graphs.gpus import Gpu
     from dtype_bridge.models.plans.entries import Target
 
 _Names = list[str] | None
@@ -56,7 +59,10 @@ def _skip_patterns(arguments: list[str]) -> list[str]:
     """Splits each --skip at its commas, unless it is a regular expression."""
     patterns = []
     for argument in arguments:
-        patterns += [argument] if "re:" in argument else argument.split(",")
+        if "re:" in argument:
+            patterns.append(argument)
+        else:
+            patterns += argument.split(",")
     return patterns
 
 
@@ -85,6 +91,69 @@ def _as_json(findings: "Verification") -> dict[str, Any]:
 def _print_lines(report: object) -> None:
     """Prints a report's text, with all control characters but the line breaks escaped."""
     print("\n".join(map(printable, str(report).splitlines())))
+
+
+def _check_target_options(to: str | None, plan: str | None, group_size: int | None) -> None:
+    """Raises unless exactly one of --to and --plan is given, and --group-size only with --to."""
+    has_only_scheme = to is not None and plan is None
+    has_only_plan = plan is not None and to is None and group_size is None
+    if not (has_only_scheme or has_only_plan):
+        raise db.ArgumentError("Give either --to SCHEME, with any --group-size, or --plan FILE.")
+
+
+def _conversion_report(
+    source: Path, destination: str, parts: str | None, calibration: "CalibrationReport | None"
+) -> dict[str, Any]:
+    """Returns the bytes before and after, the bytes in each scheme, and what calibration found."""
+    before = reports.checkpoint_report(source, parts)
+    after = reports.checkpoint_report(destination, parts)
+    report = {"source_bytes": before["bytes"], "bytes": after["bytes"], "schemes": after["schemes"]}
+    if calibration is not None:
+        report["calibration"] = dataclasses.asdict(calibration)
+    return report
+
+
+def _print_conversion(
+    report: dict[str, Any], destination: str, calibration: "CalibrationReport | None"
+) -> None:
+    """Prints what calibration found, and the sizes from `_conversion_report`."""
+    if calibration is not None:
+        _print_lines(calibration)
+    summary = f"Wrote {destination}: {report['bytes']:,} bytes, from {report['source_bytes']:,}."
+    print(printable(summary))
+
+
+class _DestinationChecks(NamedTuple):
+    """What the convert command finds out about the folder that it has written."""
+
+    required_gpu: "Gpu | None"  # The one that --gpu names.
+    failures_by_gpu: dict[str, str | None]  # Why vLLM would fail on each GPU, or None.
+    findings: "Verification | None"  # None without --verify.
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the folder was verified to be wrong, or vLLM would fail on the required GPU."""
+        if self.findings is not None and self.findings.status == "wrong":
+            return True
+        if self.required_gpu is None:
+            return False
+        return self.failures_by_gpu.get(self.required_gpu.name) is not None
+
+    def as_json(self) -> dict[str, Any]:
+        report: dict[str, Any] = {"gpus": self.failures_by_gpu}
+        if self.findings:
+            report["verification"] = _as_json(self.findings)
+        return report
+
+    def print_text(self) -> None:
+        """Prints the verification if there is one, and otherwise a line for each GPU."""
+        from dtype_bridge.checkpoints.verification import gpu_rows
+
+        if self.findings:
+            _print_lines(self.findings)
+            return
+        for title, text in gpu_rows(self.failures_by_gpu).items():
+            print(printable(f"{title:20}{text}"))
 
 
 def verify(
@@ -158,15 +227,14 @@ def convert(
     from dtype_bridge.models.plans.choices import spelled_out
     from dtype_bridge.plumbing.ranks import is_first_rank
 
-    has_one_target = (to is None) != (plan is None)
-    if not has_one_target or (plan is not None and group_size is not None):
-        raise db.ArgumentError("Give either --to SCHEME, with any --group-size, or --plan FILE.")
+    _check_target_options(to, plan, group_size)
     # A name such as W4A16 gives the schemes of both the weights and the inputs.
     weight_scheme, input_scheme = spelled_out(to, activations)
     target = _target(weight_scheme, group_size) if plan is None else Plan.load(plan)
     # This validates both options before the long conversion, and gives None without --gpu.
     required_gpu = verification.checked_deployment(gpu, tensor_parallel)
     root = source_files.located(source)  # A hub name is downloaded here.
+
     with _logging_progress(), warnings.catch_warnings():
         # What vLLM cannot serve is reported below for each GPU, so a warning would repeat it.
         warnings.simplefilter("ignore", ServingWarning)
@@ -194,30 +262,18 @@ def convert(
         )
     if not is_first_rank():  # Of several processes, only one reports.
         return
-    before = reports.checkpoint_report(root, parts)
-    after = reports.checkpoint_report(destination, parts)
-    report = {"source_bytes": before["bytes"], "bytes": after["bytes"], "schemes": after["schemes"]}
-    if calibration is not None:
-        report["calibration"] = dataclasses.asdict(calibration)
-    if not json:
-        if calibration is not None:
-            _print_lines(calibration)
-        summary = f"Wrote {destination}: {after['bytes']:,} bytes, from {before['bytes']:,}."
-        print(printable(summary))
+
+    report = _conversion_report(root, destination, parts, calibration)
+    if not json:  # It is printed at once, as the checks below can take long.
+        _print_conversion(report, destination, calibration)
     named_gpus = [required_gpu] if required_gpu else []
-    # Each GPU maps to why vLLM would fail on it, or to None if it would run.
-    failures_by_gpu = serving.causes_in(destination, named_gpus, tensor_parallel)
-    findings = checkpoints.verify(destination, gpu, tensor_parallel) if verify else None
-    if json:
-        report["gpus"] = failures_by_gpu
-        print_json(report | ({"verification": _as_json(findings)} if findings else {}))
-    elif findings:
-        _print_lines(findings)
-    else:
-        for title, text in verification.gpu_rows(failures_by_gpu).items():
-            print(printable(f"{title:20}{text}"))
-    fails_on_required_gpu = (
-        required_gpu is not None and failures_by_gpu.get(required_gpu.name) is not None
+    checks = _DestinationChecks(
+        required_gpu=required_gpu,
+        failures_by_gpu=serving.causes_in(destination, named_gpus, tensor_parallel),
+        findings=checkpoints.verify(destination, gpu, tensor_parallel) if verify else None,
     )
-    is_verified_wrong = findings is not None and findings.status == "wrong"
-    raise typer.Exit(1 if fails_on_required_gpu or is_verified_wrong else 0)
+    if json:
+        print_json(report | checks.as_json())
+    else:
+        checks.print_text()
+    raise typer.Exit(1 if checks.has_failed else 0)

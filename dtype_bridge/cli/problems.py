@@ -60,10 +60,17 @@ def shapes_by_rows(words: list[str], rows: str | None, syntax: SizesSyntax) -> d
         rows = f"{parts[m_index]},{rows}" if rows else parts[m_index]
         parts[m_index] = "1"  # Any number will do, as each M takes its place below.
         text = "x".join(parts)
-    shape = sizes(text, syntax.description, syntax.counts)
-    list_lengths = range(1, _MOST_ROW_COUNTS + 1)
-    row_counts = [shape[m_index]] if rows is None else sizes(rows, "The list of M", list_lengths)
-    return {count: [*shape[:m_index], count, *shape[m_index + 1 :]] for count in row_counts}
+    shape = sizes(text, role=syntax.description, counts=syntax.counts)
+
+    if rows is None:
+        row_counts = [shape[m_index]]
+    else:
+        row_counts = sizes(rows, role="The list of M", counts=range(1, _MOST_ROW_COUNTS + 1))
+    shapes = {}
+    for row_count in row_counts:
+        shapes[row_count] = shape.copy()
+        shapes[row_count][m_index] = row_count
+    return shapes
 
 
 def _meta_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -179,7 +186,9 @@ def attention(
 ) -> db.Graph:
     """Returns the graph of attention. By default, k and v have the heads and the length of q."""
     batch, heads, queries, head_size = shape
-    kv_shape = batch, kv_heads or heads, queries if keys is None else keys, head_size
+    if keys is None:
+        keys = queries
+    kv_shape = (batch, kv_heads or heads, keys, head_size)
     q = _operand(shape, scheme, scheme)
     k = _operand(kv_shape, scheme, scheme)
     # Blocks run along the axis that a product sums over, which for v is that of the keys.
@@ -206,19 +215,22 @@ def conv(
     `conv_graph`, and have to include "transposed" and "groups".
     """
     weights = weights or scheme
-    # The last argument of `sizes` lists how many numbers the text may have.
-    w_shape = sizes(kernel, "The weight", (3, 4, 5))  # Two channel axes, and 1 to 3 spatial ones.
+    # The weight has two channel axes, and 1 to 3 spatial ones.
+    w_shape = sizes(kernel, role="The weight", counts=(3, 4, 5))
     rank = len(w_shape)
-    x_shape = sizes(image, "The input", (rank,))
+    spatial_axes = rank - 2
+    x_shape = sizes(image, role="The input", counts=(rank,))
     transposed = options["transposed"]
     kind = CONV_TRANSPOSE if transposed else CONV
-    spatial_axes = rank - 2
+
     # Both are quantized along the axes that a converted layer would use: for MXFP8's blocks,
     # the input channels.
     x = _operand(x_shape, scheme, weights, axis_of=lambda target: input_axis(target, spatial_axes))
     w = _operand(w_shape, weights, scheme, axis_of=lambda target: kind.axis(target, rank))
+
     for name, text in geometry.items():
-        options[name] = text if text.isalpha() else sizes(text, name, (1, 2, 3))
+        is_word = text.isalpha()
+        options[name] = text if is_word else sizes(text, role=name, counts=(1, 2, 3))
     # A weight is [out, in / groups, ...], and a transposed one [in, out / groups, ...].
     out_channels = w_shape[1] * options["groups"] if transposed else w_shape[0]
     return db.conv_graph(x, w, _addend(bias, x, out_channels), **options)

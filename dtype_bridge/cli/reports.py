@@ -19,7 +19,9 @@ _PREFIXES = {"torch": "torch.", "cutlass": "cutlass.", "cudnn": "data_type."}
 def type_name(name: str, library: str) -> str | None:
     """Returns a library's name for a format, or None. The library need not be installed."""
     if names := LIBRARIES[library].names:  # It maps our name for a format to the library's.
-        return _PREFIXES.get(library, "") + names[name] if name in names else None
+        if name not in names:
+            return None
+        return _PREFIXES.get(library, "") + names[name]
     # A library with no table of names has types that carry a name, or that are tuples of numbers.
     library_type = db.library_type(name, library, default=None)
     if library_type is None:
@@ -55,8 +57,9 @@ def _tensor_outlines(root: Path, parts: str | None) -> Iterator[tuple[str, Any]]
     folders = converted_parts(root) if parts is None else parts_of(root, parts)
     for folder in folders:
         checkpoint = Checkpoint(root / folder)
+        prefix = f"{folder}/" if len(folders) > 1 else ""
         for name in checkpoint:
-            yield f"{folder}/{name}" if len(folders) > 1 else name, checkpoint.describe(name)
+            yield prefix + name, checkpoint.describe(name)
 
 
 def checkpoint_report(path: str | Path, parts: str | None = None) -> dict[str, Any]:
@@ -105,7 +108,9 @@ def _driver_version() -> str:
     version = ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     # The driver gives 1000 * major + 10 * minor.
-    return f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
+    major = version.value // 1000
+    minor = version.value % 1000 // 10
+    return f"CUDA {major}.{minor}"
 
 
 def _gpu_names() -> str:

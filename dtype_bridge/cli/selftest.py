@@ -59,6 +59,11 @@ class Row:
         if not self.ok:
             self.note = f"It is off by {error:.2g}, and is {gain:.2f} times the right result."
 
+    def fail(self, note: str) -> None:
+        """Marks the case as failed, with this note in place of any earlier one."""
+        self.ok = False
+        self.note = note
+
 
 def _map_tensors(
     arguments: dict[str, Any], function: Callable[[Operand], Operand]
@@ -91,12 +96,15 @@ def _test_operator(make: Callable[[], Case], device: torch.device, row: Row) -> 
     arguments = _map_tensors(case.arguments, lambda x: x.to(device))
     if case.out_scheme is not None:
         arguments["out_scheme"] = case.out_scheme
+
     result = case.operator(**arguments)
     # The cache of chosen kernels is emptied before each case, so its only entry is this call's.
     (kernel,) = [kernel for table in CACHE.choices for kernel in table.values()]
     row.route = kernel.route
     row.native = not kernel.candidate.upcast  # An upcast dequantizes the operands first.
-    row.judge(exact_values(result), case.formula(**exact_arguments), case.allowed)
+    actual = exact_values(result)
+    expected = case.formula(**exact_arguments)
+    row.judge(actual, expected, case.allowed)
 
     # torch is timed on the same values, unquantized.
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
@@ -121,11 +129,13 @@ def _test_quantizing(scheme: str, device: torch.device, row: Row) -> None:
     q = db.quantize(on_device, scheme)
     values = exact_values(q)  # What the codes and scales stand for, in float64 on the CPU.
     row.judge(values, x.double(), _QUANTIZING_ERRORS[db.info(q).bits])
-    if not torch.equal(values, exact_values(db.quantize(x, scheme))):
-        row.ok, row.note = False, "The codes or scales differ from the CPU's."
+    cpu_reference = exact_values(db.quantize(x, scheme))
+    if not torch.equal(values, cpu_reference):
+        row.fail("The codes or scales differ from the CPU's.")
+    dequantized = q.dequantize(torch.float32).cpu().double()
     # `values` is float64. The tolerance covers float32's rounding of the products with the scales.
-    if not torch.allclose(q.dequantize(torch.float32).cpu().double(), values, rtol=2**-22, atol=0):
-        row.ok, row.note = False, "dequantize does not give the values of the codes."
+    if not torch.allclose(dequantized, values, rtol=2**-22, atol=0):
+        row.fail("dequantize does not give the values of the codes.")
     row.seconds = seconds(lambda: db.quantize(on_device, scheme), device, _REPEATS)
     row.torch_seconds = seconds(lambda: on_device.to(torch.float8_e4m3fn), device, _REPEATS)
 
@@ -141,13 +151,23 @@ def _row(title: str, test: Callable[[Row], None]) -> Row:
         try:
             test(row)
         except Exception as error:
-            row.ok, row.note = False, cause_of(error)
+            row.fail(cause_of(error))
     kernel_failures = [
         str(warning.message) for warning in caught or () if warning.category is RuntimeWarning
     ]
     if kernel_failures:
-        row.ok, row.note = False, " ".join([*kernel_failures, row.note]).strip()
+        row.fail(" ".join([*kernel_failures, row.note]).strip())
     return row
+
+
+def _titled_tests(device: torch.device) -> list[tuple[str, Callable[[Row], None]]]:
+    """Returns each case's title, and a function that runs it on the device and fills in a row."""
+    tests: list[tuple[str, Callable[[Row], None]]] = []
+    for scheme in PRESETS:
+        tests.append((scheme, functools.partial(_test_quantizing, scheme, device)))
+    for title, make_case in operator_cases():
+        tests.append((title, functools.partial(_test_operator, make_case, device)))
+    return tests
 
 
 def report(name: str | None) -> dict[str, Any]:
@@ -155,11 +175,10 @@ def report(name: str | None) -> dict[str, Any]:
 
     With no name, it takes the GPU if there is one.
     """
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if not name:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.empty(0, device=name).device  # With its index.
-    tests = [(scheme, functools.partial(_test_quantizing, scheme, device)) for scheme in PRESETS]
-    for title, make in operator_cases():
-        tests.append((title, functools.partial(_test_operator, make, device)))
+    tests = _titled_tests(device)
     rows = []
     with progress("Testing", len(tests)) as advance:
         for title, test in tests:
@@ -187,6 +206,7 @@ def _cells(row: Row) -> list[str | None]:
 
 
 def print_report(report: dict[str, Any]) -> None:
+    """Prints what `report` returned as a table, and then how many cases pass."""
     rows = [Row(**fields) for fields in report["cases"]]
     headings = "operator", "case", "route", "result", "error", "microseconds", "over torch", ""
     print_table(map(_cells, rows), headings)

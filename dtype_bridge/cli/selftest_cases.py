@@ -1,7 +1,7 @@
 """The calls that `dtype-bridge selftest` makes."""
 
-import functools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,22 +13,30 @@ from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.tensors.schemes import PRESETS
 from dtype_bridge.testing import formulas
 
-_ROWS, _COLUMNS, _DEPTH = 200, 512, 1024
+_ROWS = 200
+_COLUMNS = 512  # The output features of a linear layer.
+_DEPTH = 1024  # Its input features.
 _USUAL_SCHEMES = "bf16", "fp8_row", "mxfp8", "nvfp4"
 _EXPERT_ENDS = [31, 31, 32, 160, 160, 161, 190, 197]  # Some have no rows, and three rows no expert.
 # Relative errors that are no fault. Operands and results are rounded to bfloat16, FP8 attention
 # rounds its probabilities and its output to FP8, and a quantized output is rounded to its scheme.
-_BFLOAT16_ERROR, _FP8_ATTENTION_ERROR = 0.012, 0.06
+_BFLOAT16_ERROR = 0.012
+_FP8_ATTENTION_ERROR = 0.06
 _OUTPUT_ERRORS = {"mxfp8": 0.04, "nvfp4": 0.12}
 
 
 class Case(NamedTuple):
+    """A call of one of our operators, and the formula in plain torch that it has to match."""
+
     operator: Callable[..., Any]
     formula: Callable[..., Tensor]
     arguments: dict[str, Any]  # Of both, on the CPU.
-    allowed: float = _BFLOAT16_ERROR
+    allowed: float = _BFLOAT16_ERROR  # The largest relative error.
     out_scheme: str | None = None
     in_torch: Callable[..., Tensor] | None = None  # What is timed, if it is not `formula`.
+
+
+_TitledCase = tuple[str, Callable[[], Case]]  # A title, and the function that builds the case.
 
 
 def random_values(*shape: int, size: float = 1.0) -> Tensor:
@@ -67,7 +75,8 @@ def _fused_linear(scheme: str) -> Case:
 
 def _gated_linear(scheme: str) -> Case:
     # The seed depends on the magnitude `size`, so two magnitudes give two different weights.
-    gate, up = (_operand(scheme, _COLUMNS, _DEPTH, size=size) for size in (0.03, 0.04))
+    gate = _operand(scheme, _COLUMNS, _DEPTH, size=0.03)
+    up = _operand(scheme, _COLUMNS, _DEPTH, size=0.04)
     arguments = {"x": _operand(scheme, _ROWS, _DEPTH), "gate": gate, "up": up}
     return Case(db.gated_linear, formulas.gated_linear, arguments)
 
@@ -128,31 +137,44 @@ def _batched_matmul() -> Case:
     return Case(db.matmul, lambda a, b: a @ b, arguments)
 
 
-def operator_cases() -> Iterator[tuple[str, Callable[[], Case]]]:
-    """Yields each case's title, and a function that builds the case when its turn comes."""
-    deferred = functools.partial
-    # `PRESETS` has every named scheme. `_linear` takes the number of rows, the input's scheme and
-    # the weight's, and a title such as "bf16 x nvfp4" has those two in the same order.
-    for scheme in ("bf16", *PRESETS):
+def _linear_cases() -> Iterator[_TitledCase]:
+    """Yields the cases of linear, gated and grouped layers.
+
+    A title such as "bf16 x nvfp4" has the input's scheme, and then the weight's.
+    """
+    for scheme in ("bf16", *PRESETS):  # `PRESETS` has every named scheme.
         # Inputs in groups of 1 x 128 go with weights in blocks of 128 x 128.
         w_scheme = "fp8_block" if scheme == "fp8_group" else scheme
-        yield f"{scheme} x {w_scheme}", deferred(_linear, _ROWS, scheme, w_scheme)
+        yield f"{scheme} x {w_scheme}", partial(_linear, _ROWS, x_scheme=scheme, w_scheme=w_scheme)
     for scheme in PRESETS:
-        yield f"bf16 x {scheme}, one row", deferred(_linear, 1, "bf16", scheme)
+        yield f"bf16 x {scheme}, one row", partial(_linear, 1, x_scheme="bf16", w_scheme=scheme)
     for scheme in _USUAL_SCHEMES:
-        yield f"{scheme}, gelu and residual", deferred(_fused_linear, scheme)
-        yield scheme, deferred(_gated_linear, scheme)
-        yield scheme, deferred(_experts, scheme, scheme)
-    yield "bf16 x nvfp4", deferred(_experts, "bf16", "nvfp4")
+        yield f"{scheme}, gelu and residual", partial(_fused_linear, scheme)
+        yield scheme, partial(_gated_linear, scheme)
+        yield scheme, partial(_experts, x_scheme=scheme, w_scheme=scheme)
+    yield "bf16 x nvfp4", partial(_experts, x_scheme="bf16", w_scheme="nvfp4")
     for scheme in _OUTPUT_ERRORS:
-        yield f"{scheme} in and out", deferred(_linear, _ROWS, scheme, scheme, out_scheme=scheme)
-    for scheme in ("bf16", "fp8", "mxfp8"):  # The two numbers are the queries and the keys.
-        yield f"{scheme}, causal", deferred(_attention, scheme, _ROWS, _ROWS)
-        yield f"{scheme}, one query", deferred(_attention, scheme, 1, 300)
-        yield f"{scheme}, 8,192 keys", deferred(_attention, scheme, 1, 8192)
+        yield f"{scheme} in and out", partial(_linear, _ROWS, scheme, scheme, out_scheme=scheme)
+
+
+def _attention_cases() -> Iterator[_TitledCase]:
+    for scheme in ("bf16", "fp8", "mxfp8"):
+        yield f"{scheme}, causal", partial(_attention, scheme, queries=_ROWS, keys=_ROWS)
+        yield f"{scheme}, one query", partial(_attention, scheme, queries=1, keys=300)
+        yield f"{scheme}, 8,192 keys", partial(_attention, scheme, queries=1, keys=8192)
     for scheme in ("bf16", "fp8_row"):
-        yield f"{scheme}, window, softcap and sinks", deferred(_windowed_attention, scheme)
+        yield f"{scheme}, window, softcap and sinks", partial(_windowed_attention, scheme)
+
+
+def _convolution_cases() -> Iterator[_TitledCase]:
     for scheme in ("bf16", "fp8", "int8"):
-        yield scheme, deferred(_convolution, db.conv, formulas.conv, scheme)
-    yield "bf16", deferred(_convolution, db.conv_transpose, formulas.conv_transpose, "bf16")
+        yield scheme, partial(_convolution, db.conv, formulas.conv, scheme)
+    yield "bf16", partial(_convolution, db.conv_transpose, formulas.conv_transpose, "bf16")
+
+
+def operator_cases() -> Iterator[_TitledCase]:
+    """Yields each case's title, and a function that builds the case when its turn comes."""
+    yield from _linear_cases()
+    yield from _attention_cases()
+    yield from _convolution_cases()
     yield "bf16, batched", _batched_matmul
