@@ -13,7 +13,7 @@ from torch import Tensor
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.custom import declared, outputs
 from dtype_bridge.graphs.custom.record import GraphRecord
-from dtype_bridge.graphs.custom.reference.graph import CudnnGraph, GraphTensor
+from dtype_bridge.graphs.custom.reference.graph import CudnnGraph, GraphNode, GraphTensor
 from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.graphs.runtime.problem import spec_of, summary
 from dtype_bridge.graphs.runtime.torch_operators import wants_gradient
@@ -53,24 +53,21 @@ class Binding:
         # `cudnn_matmul` and `cudnn_conv` add graph inputs such as an operand's codes and scales.
         # This has, by the name of each, what fetches its buffer from a call's operands.
         self._staged_inputs = {port.name: staged for port, staged in record.products.inputs}
-        # The per-tensor scale of each output that has one: a float, a tensor, or a meta tensor that
-        # stands for an argument of each call.
-        self._output_scales = {
-            name: output.scale
-            for name, output in record.quantized_outputs.items()
-            if output.scale is not None
-        }
+        self._output_scales = _output_scales(record)
+        # A meta tensor stands for a scale that each call gives.
         self._scale_arguments = [
             _scale_argument(name)
             for name, scale in self._output_scales.items()
             if isinstance(scale, Tensor) and scale.is_meta
         ]
         # Our helpers have declared these inputs, and the user has declared the rest.
-        our_inputs = {*self._staged_inputs, *map(outputs.inverse_scale_name, self._output_scales)}
+        inverse_scale_names = [outputs.inverse_scale_name(name) for name in self._output_scales]
+        our_inputs = {*self._staged_inputs, *inverse_scale_names}
         self._users_inputs = [each for each in graph.inputs if each.name not in our_inputs]
-        self._node_of_output = {
-            output: node for node in graph.nodes for output in node.outputs.values()
-        }
+        self._node_of_output: dict[GraphTensor, GraphNode] = {}
+        for node in graph.nodes:
+            for output in node.outputs.values():
+                self._node_of_output[output] = node
 
         users_names = [each.name for each in self._users_inputs]
         self.input_names = [*self._operand_specs, *users_names, *self._scale_arguments]
@@ -110,12 +107,14 @@ class Binding:
     def _device_of(self, tensors: Mapping[str, Operand]) -> torch.device:
         """Returns the one device of the tensors, and raises if they are on several.
 
-        Those passed by value do not count, and have to be on the CPU. If all are, it returns
-        the CPU.
+        Tensors passed by value do not count, and have to be on the CPU. If there are no others, the
+        device is the CPU.
         """
         by_value = {each.name for each in self._users_inputs if each.by_value}
         devices = {x.device for name, x in tensors.items() if name not in by_value}
-        device, *others = devices or {torch.device("cpu")}
+        if not devices:
+            devices = {torch.device("cpu")}
+        device, *others = devices
         if others:
             raise ArgumentError(f"The tensors are on both {device} and {others[0]}.")
         # `check` runs the graph on meta tensors alone, so there a meta one will do.
@@ -126,7 +125,7 @@ class Binding:
         return device
 
     def _scale_on(self, name: str, tensors: Mapping[str, Operand], device: torch.device) -> Tensor:
-        """Returns the scale of the whole output `name`, which was declared or the call gives."""
+        """Returns an output's per-tensor scale on `device`: the declared one, or the call's."""
         scale: Operand | float = self._output_scales[name]
         if _scale_argument(name) in self._scale_arguments:
             scale = tensors[_scale_argument(name)]
@@ -241,15 +240,34 @@ class Binding:
             # Any block scales are now part of that QuantizedTensor.
             results.pop(outputs.scales_name(name), None)
         for name, y in out.items():
-            if isinstance(y, QuantizedTensor) and name in inputs.scales:
-                # NVFP4 keeps its per-tensor scale in `global_scale`, and FP8 in `scale`.
-                tensor_scale = y.scale if y.global_scale is None else y.global_scale
-                tensor_scale.copy_(inputs.scales[name].reshape(()))
-            # cuDNN writes by address, so autograd has to be told that the values, or the codes and
-            # scales, have changed.
-            written = tensors_of(y) if isinstance(y, QuantizedTensor) else [y]
-            torch.autograd.graph.increment_version([each for each in written if each is not None])
+            _finish_given_output(y, used_scale=inputs.scales.get(name))
         return results | dict(out)
+
+
+def _output_scales(record: GraphRecord) -> dict[str, Tensor | float]:
+    """Returns the declared per-tensor scale of each output that has one, by the output's name."""
+    return {
+        name: output.scale
+        for name, output in record.quantized_outputs.items()
+        if output.scale is not None
+    }
+
+
+def _finish_given_output(y: Operand, used_scale: Tensor | None) -> None:
+    """Updates a tensor from a call's `out`, once the graph has written to its memory.
+
+    A QuantizedTensor gets `used_scale`, the per-tensor scale of this call, if there was one.
+    """
+    if isinstance(y, QuantizedTensor):
+        if used_scale is not None:
+            # NVFP4 keeps its per-tensor scale in `global_scale`, and FP8 in `scale`.
+            tensor_scale = y.scale if y.global_scale is None else y.global_scale
+            tensor_scale.copy_(used_scale.reshape(()))
+        written = [part for part in tensors_of(y) if part is not None]
+    else:
+        written = [y]
+    # cuDNN writes by address, so autograd has to be told that these have changed.
+    torch.autograd.graph.increment_version(written)
 
 
 def _scale_argument(output: str) -> str:

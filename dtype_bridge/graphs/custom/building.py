@@ -26,6 +26,7 @@ from dtype_bridge.tensors.storage import check_tensor
 
 
 def _check_names(names: Sequence[str]) -> None:
+    """Raises unless `names` is a tuple or list of two different, non-empty strings."""
     is_pair = isinstance(names, tuple | list) and len(names) == 2
     are_strings = is_pair and all(isinstance(name, str) and name for name in names)
     if not are_strings or names[0] == names[1]:
@@ -132,9 +133,9 @@ def cudnn_conv(
             f"cuDNN convolves batches of images or volumes, and the shapes are {tuple(x.shape)} "
             f"and {tuple(w.shape)}. Give a signal a height of 1, and one image a batch axis."
         )
-    # This checks the geometry, and gathers it in `call.options`. The None is the bias.
+    # This checks the geometry, and gathers it in `call.options`.
     call = conv_call(
-        x, w, None, stride, padding, dilation, groups,
+        x, w, bias=None, stride=stride, padding=padding, dilation=dilation, groups=groups,
         activation=None, out_dtype=torch.float32, out_scale=None,
         return_amax=False, strict=False, route=None,
     )  # fmt: skip

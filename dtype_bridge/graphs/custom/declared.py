@@ -7,6 +7,7 @@ to end, each from its own offset.
 import math
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,13 +24,20 @@ from dtype_bridge.tensors.storage import as_bytes, ceil_div, holder
 _REDUCTION_IDENTITIES = {"MIN": math.inf, "MAX": -math.inf, "MUL": 1, "MUL_NO_ZEROS": 1}
 
 
+class _BufferGeometry(NamedTuple):
+    """The shape and strides of a buffer."""
+
+    shape: list[int]
+    strides: list[int]
+
+
 def _layout(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
     """Returns the size and stride of each axis whose stride matters: all but those of size 1."""
     return [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
 
 
 def packed_axis(tensor: GraphTensor) -> int:
-    """Returns the longest axis with unit stride."""
+    """Returns the longest axis with unit stride, or if there is none, the longest of all."""
     axes = range(len(tensor.shape))
     return max(axes, key=lambda axis: (tensor.strides[axis] == 1, tensor.shape[axis]))
 
@@ -43,14 +51,15 @@ def overlaps_itself(tensor: GraphTensor) -> bool:
     first_axis = 0 if tensor.ragged_offsets is None else 1
     layout = _layout(tensor.shape[first_axis:], tensor.strides[first_axis:])
     span = 1  # In elements, of the axes seen so far.
-    for size, stride in sorted(layout, key=operator.itemgetter(1)):
+    innermost_first = sorted(layout, key=operator.itemgetter(1))  # By stride.
+    for size, stride in innermost_first:
         if stride < span:
             return True
         span += (size - 1) * stride
     return False
 
 
-def _as_tokens(tensor: GraphTensor, token_count: int) -> tuple[list[int], list[int]] | None:
+def _as_tokens(tensor: GraphTensor, token_count: int) -> _BufferGeometry | None:
     """Returns the shape and strides of a ragged tensor, seen as [tokens, heads, size].
 
     Returns None unless it is ragged, has four axes, and keeps the values of each token together.
@@ -62,7 +71,9 @@ def _as_tokens(tensor: GraphTensor, token_count: int) -> tuple[list[int], list[i
     last_place_in_token = (heads - 1) * head_stride + (size - 1) * value_stride
     if token_stride <= last_place_in_token:
         return None
-    return [token_count, heads, size], [token_stride, head_stride, value_stride]
+    return _BufferGeometry(
+        shape=[token_count, heads, size], strides=[token_stride, head_stride, value_stride]
+    )
 
 
 def _fits(tensor: GraphTensor, spec: TensorSpec, data: Tensor) -> bool:
@@ -80,8 +91,10 @@ def _fits(tensor: GraphTensor, spec: TensorSpec, data: Tensor) -> bool:
     is_as_declared = given_layout == _layout(tensor.shape, tensor.strides)
     if tensor.reordering:  # Swizzled scales are bytes in a fixed order, so any shape will do.
         return (is_as_declared or data.is_contiguous()) and data.numel() == math.prod(tensor.shape)
-    as_tokens = _as_tokens(tensor, spec.shape[0]) if spec.shape else None
-    return is_as_declared or (as_tokens is not None and given_layout == _layout(*as_tokens))
+    if is_as_declared or not spec.shape:
+        return is_as_declared
+    as_tokens = _as_tokens(tensor, token_count=spec.shape[0])
+    return as_tokens is not None and given_layout == _layout(as_tokens.shape, as_tokens.strides)
 
 
 def checked(tensor: GraphTensor, given: Operand) -> Tensor:
@@ -120,14 +133,18 @@ def allocated(tensor: GraphTensor, device: torch.device, tokens: int | None = No
         boolean_count = math.prod(tensor.shape)
         allocation = torch.empty(boolean_count, dtype=torch.uint8, device=device)
         return allocation[: ceil_div(boolean_count, 8)]
+
     shape = list(tensor.shape)
     strides = list(tensor.strides)
     if tensor.ragged_offsets is not None and len(shape) == 4:
         batch, _, longest_sequence, _ = shape
-        token_layout = _as_tokens(tensor, tokens or batch * longest_sequence)
-        if token_layout is not None:
-            shape, strides = token_layout
-    values_per_byte = max(8 // tensor.format.bits, 1)
+        token_count = tokens or batch * longest_sequence
+        as_tokens = _as_tokens(tensor, token_count)
+        if as_tokens is not None:
+            shape = as_tokens.shape
+            strides = as_tokens.strides
+
+    values_per_byte = 8 // tensor.format.bits
     if values_per_byte > 1:  # cuDNN counts 4-bit values where torch counts bytes.
         axis = packed_axis(tensor)
         shape[axis] = ceil_div(shape[axis], values_per_byte)

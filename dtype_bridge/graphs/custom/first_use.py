@@ -7,6 +7,7 @@ uids, which are cuDNN's numbers for tensors. A virtual tensor passes between nod
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,14 @@ _GAIN_ERROR = 0.05
 _INTEGER_ERROR_IN_STEPS = 16
 # Kernels differ in what they write to these ports.
 _UNSPECIFIED_PORTS = "Amax_S", "amax_dP", "score_max", "score_sum_exp"
+
+
+class _OutputValues(NamedTuple):
+    """One output's float64 values, from the kernel and from the reference."""
+
+    output: GraphTensor
+    written: Tensor
+    expected: Tensor
 
 
 def _allowed_error(graph: CudnnGraph, output: GraphTensor) -> float:
@@ -54,7 +63,7 @@ def _written_values(
 
 def _dequantized_comparison(
     reference: Evaluation, buffers: Mapping[int, Tensor], node: GraphNode
-) -> tuple[GraphTensor, Tensor, Tensor]:
+) -> _OutputValues:
     """Returns a quantize node's output, with the kernel's and the reference's dequantized values.
 
     The codes cannot be compared. A kernel may round a block's scale the other way, which changes
@@ -68,12 +77,11 @@ def _dequantized_comparison(
     expected = descaled(reference.value_of(codes), reference.value_of(scales), block)
     written_codes = _written_values(reference, buffers, codes)
     written_scales = _written_values(reference, buffers, scales)
-    return codes, descaled(written_codes, written_scales, block), expected
+    written = descaled(written_codes, written_scales, block)
+    return _OutputValues(codes, written, expected)
 
 
-def _comparisons(
-    reference: Evaluation, buffers: Mapping[int, Tensor]
-) -> Iterator[tuple[GraphTensor, Tensor, Tensor]]:
+def _comparisons(reference: Evaluation, buffers: Mapping[int, Tensor]) -> Iterator[_OutputValues]:
     """Yields each output, the values that the kernel wrote, and the reference's values.
 
     Block-quantized codes and their scales come as one output, dequantized. The outputs at
@@ -86,11 +94,8 @@ def _comparisons(
             continue
         for port, output in outputs.items():
             if port not in _UNSPECIFIED_PORTS:
-                yield (
-                    output,
-                    _written_values(reference, buffers, output),
-                    reference.value_of(output),
-                )
+                written = _written_values(reference, buffers, output)
+                yield _OutputValues(output, written, expected=reference.value_of(output))
 
 
 def proves_anything(reference: Evaluation) -> bool:
@@ -102,27 +107,36 @@ def proves_anything(reference: Evaluation) -> bool:
     return any(bool(each.nan_to_num(nan=0, posinf=0, neginf=0).any()) for each in values)
 
 
+def _mismatch(actual: Tensor, expected: Tensor, allowed_error: float) -> str | None:
+    """Returns how two flat tensors differ by more than rounding, or None if they do not."""
+    relative_error = (actual - expected).norm() / expected.norm()
+    error = float(relative_error.nan_to_num(math.inf))
+    if error > allowed_error:
+        return f"is off by {error:.2g}, where rounding explains {allowed_error:.2g}"
+    # A wrong scale can hide within the allowed error, so the gain is checked as well. That is the
+    # least-squares factor in actual = gain * expected, which should be 1.
+    gain = float(actual @ expected / expected.square().sum())
+    gain_standard_error = error / math.sqrt(len(expected))  # If the error is only noise.
+    # Three standard errors are allowed on top, so that a small, noisy output does not fail.
+    if abs(gain - 1) > _GAIN_ERROR + 3 * gain_standard_error:
+        return f"is {gain:.2f} times the right one"
+    return None
+
+
 def fault_in(reference: Evaluation, buffers: Mapping[int, Tensor]) -> str | None:
     """Returns what is wrong with the outputs that a kernel has written, or None if they pass.
 
     Only values that are finite in the reference are compared. An output that is all zero there
     passes, as it has no relative error.
     """
-    for output, written, reference_values in _comparisons(reference, buffers):
-        is_defined = reference_values.isfinite()
-        actual = written[is_defined]
-        expected = reference_values[is_defined]
+    for values in _comparisons(reference, buffers):
+        is_defined = values.expected.isfinite()
+        actual = values.written[is_defined]
+        expected = values.expected[is_defined]
         if torch.equal(actual, expected) or not expected.any():
             continue
-        error = float(((actual - expected).norm() / expected.norm()).nan_to_num(math.inf))
-        allowed = _allowed_error(reference.graph, output)
-        if error > allowed:
-            return f"{output.name} is off by {error:.2g}, where rounding explains {allowed:.2g}"
-        # A wrong scale can hide within the allowed error, so the gain is checked as well. That is
-        # the least-squares factor in actual = gain * expected, which should be 1.
-        gain = float(actual @ expected / expected.square().sum())
-        gain_standard_error = error / math.sqrt(len(expected))  # If the error is only noise.
-        # Three standard errors are allowed on top, so that a small, noisy output does not fail.
-        if abs(gain - 1) > _GAIN_ERROR + 3 * gain_standard_error:
-            return f"{output.name} is {gain:.2f} times the right one"
+        allowed_error = _allowed_error(reference.graph, values.output)
+        mismatch = _mismatch(actual, expected, allowed_error)
+        if mismatch is not None:
+            return f"{values.output.name} {mismatch}"
     return None

@@ -6,7 +6,7 @@ from typing import Any
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.custom.declared import overlaps_itself
 from dtype_bridge.graphs.custom.reference.block_scales import block_sizes
-from dtype_bridge.graphs.custom.reference.graph import CudnnGraph, GraphNode
+from dtype_bridge.graphs.custom.reference.graph import CudnnGraph, GraphNode, GraphTensor
 from dtype_bridge.graphs.routes.cudnn.known_faults import (
     AttentionTraits,
     Feature,
@@ -38,6 +38,35 @@ def _check_tiles(node: GraphNode) -> None:
         )
 
 
+def _check_not_empty(tensors: list[GraphTensor]) -> None:
+    """Refuses a tensor that has no dims, or an axis of size 0."""
+    for tensor in tensors:
+        if not tensor.dims or 0 in tensor.dims:
+            raise ArgumentError(f"{tensor.name} is empty, and cuDNN takes no empty tensor.")
+
+
+def _check_own_names(tensors: list[GraphTensor]) -> None:
+    """Refuses a missing or repeated name, since a call gives and gets its tensors by name."""
+    names = [tensor.name for tensor in tensors]
+    if "" in names or len(set(names)) < len(names):
+        raise ArgumentError(f"Each input and output needs a name of its own, but they are {names}.")
+
+
+def _check_outputs(outputs: list[GraphTensor]) -> None:
+    """Refuses a graph with no output, and an output whose values would overlap in memory."""
+    if not outputs:
+        raise ArgumentError(
+            "The graph has no output. Mark one with cudnn_output or set_output(True)."
+        )
+    for output in outputs:
+        if overlaps_itself(output):
+            raise ArgumentError(
+                f"The output {output.name} has strides {list(output.strides)}, so its values would "
+                "share memory. cuDNN copies the strides of an expanded input: pass that input "
+                "unexpanded, as cuDNN broadcasts, or give the output strides with set_stride."
+            )
+
+
 def check_tensors(graph: CudnnGraph) -> None:
     """Raises for declarations that are invalid on any device.
 
@@ -45,26 +74,12 @@ def check_tensors(graph: CudnnGraph) -> None:
     a graph with no output, and an output whose values would overlap in memory.
     """
     tensors = [*graph.inputs, *graph.outputs]
-    for tensor in tensors:
-        if not tensor.dims or 0 in tensor.dims:
-            raise ArgumentError(f"{tensor.name} is empty, and cuDNN takes no empty tensor.")
+    _check_not_empty(tensors)
     for node in graph.nodes:
         if node.kind == "BLOCK_SCALE_DEQUANTIZE" and node.inputs["descale"].reordering:
             _check_tiles(node)
-    names = [tensor.name for tensor in tensors]
-    if "" in names or len(set(names)) < len(names):
-        raise ArgumentError(f"Each input and output needs a name of its own, but they are {names}.")
-    if not graph.outputs:
-        raise ArgumentError(
-            "The graph has no output. Mark one with cudnn_output or set_output(True)."
-        )
-    for output in graph.outputs:
-        if overlaps_itself(output):
-            raise ArgumentError(
-                f"The output {output.name} has strides {list(output.strides)}, so its values would "
-                "share memory. cuDNN copies the strides of an expanded input: pass that input "
-                "unexpanded, as cuDNN broadcasts, or give the output strides with set_stride."
-            )
+    _check_own_names(tensors)
+    _check_outputs(graph.outputs)
 
 
 def too_many_branches(pygraph: Any) -> str | None:
@@ -135,7 +150,10 @@ def features_of(graph: CudnnGraph) -> frozenset[Feature]:
 
 def multiplied_types(graph: CudnnGraph) -> set[str]:
     """Returns the formats that go into products as they are, with no block scales."""
-    factors = [x for node in graph.nodes if node.kind in _PRODUCTS for x in node.inputs.values()]
+    factors: list[GraphTensor] = []
+    for node in graph.nodes:
+        if node.kind in _PRODUCTS:
+            factors += node.inputs.values()
     names = set()
     for factor in factors:
         maker = graph.maker_of(factor)

@@ -24,10 +24,12 @@ from dtype_bridge.tensors.swizzle import padded_grid
 
 
 def scales_name(output: str) -> str:
+    """Returns the name of the graph's output that holds this output's block scales."""
     return f"{output}.scale"
 
 
 def inverse_scale_name(output: str) -> str:
+    """Returns the name of the graph's input that holds 1 / this output's per-tensor scale."""
     return f"1/{output}.scale"
 
 
@@ -115,8 +117,7 @@ def _quantized_spec(graph: Any, y: Any, name: str, scheme: Scheme) -> QuantizedS
         )
     # cuDNN writes swizzled scales at rank 3, and plain ones at any other.
     swizzled = bool(scheme.block) and len(shape) == 3
-    dequantized_dtype = torch.bfloat16
-    return QuantizedSpec(scheme, torch.Size(shape), axis, dequantized_dtype, swizzled)
+    return QuantizedSpec(scheme, torch.Size(shape), axis, dtype=torch.bfloat16, swizzled=swizzled)
 
 
 def _declare_dense_output(
@@ -138,19 +139,28 @@ def _add_block_quantization(graph: Any, y: Any, name: str, spec: QuantizedSpec) 
     scales_shape = list(spec.shape)
     scales_shape[axis] //= block_size
     if spec.swizzled:  # The scales are padded to whole tiles of 128 rows by 4 columns.
-        scales_shape[-2:] = padded_grid(*scales_shape[-2:])
+        rows, columns = scales_shape[-2:]
+        scales_shape[-2:] = padded_grid(rows, columns)
         scales.set_reordering_type(library.frontend().tensor_reordering.F8_128x4)
     _declare_dense_output(codes, name, spec.scheme.element, list(spec.shape), axis)
     _declare_dense_output(scales, scales_name(name), spec.scheme.scale, scales_shape, axis)
 
 
+def _is_result_of(graph: Any, y: object) -> bool:
+    """Returns whether one of the graph's nodes computes this very tensor."""
+    results = []
+    for node in graph.nodes:
+        results += node.outputs.values()
+    return any(y is result for result in results)
+
+
 def _check_new_output(graph: Any, y: Any, name: object) -> None:
     """Refuses a name that is taken, and a tensor that is not one of the graph's virtual results."""
-    taken_names = graph.tensors.keys() - {getattr(y, "name", "")}
+    own_name = getattr(y, "name", "")  # y may keep the name that it has.
+    taken_names = graph.tensors.keys() - {own_name}
     if not isinstance(name, str) or not name or name in taken_names:
         raise ArgumentError(f"An output needs a name of its own, and {name!r} is none.")
-    is_result = any(y is made for node in graph.nodes for made in node.outputs.values())
-    if not (is_result and y.is_virtual):
+    if not (_is_result_of(graph, y) and y.is_virtual):
         raise ArgumentError(
             f"{name} has to be the result of one of this graph's nodes, and no output yet."
         )

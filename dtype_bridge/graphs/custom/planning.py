@@ -64,30 +64,34 @@ def _cublas_rule(graph: CudnnGraph, record: GraphRecord) -> bool | None:
     return None
 
 
-def kernels(pygraph: Any, record: GraphRecord) -> Iterator[GraphKernel]:
-    """Yields the graph's kernels, the best first. Each is compiled when it is asked for."""
-    graph = read_once(pygraph, record)
-    target = record.target
-    # The formats that are multiplied with no block scales, such as {"bfloat16"}.
-    multiplied_types = hazards.multiplied_types(graph)
+def _plan_request(pygraph: Any, graph: CudnnGraph, record: GraphRecord) -> plans.PlanRequest:
+    """Returns what `plans.plans` needs to find, filter and cache this graph's plans."""
     graph_json = json.dumps(compat.description_of(pygraph))
-    request = plans.PlanRequest(
+    return plans.PlanRequest(
         build=functools.partial(_planned_once, pygraph),
         text=graph_json,  # All that cuDNN is told of the graph.
         family=graph_json,  # Graphs whose plans have the same tiles. Here that is this one alone.
         product=record.products.product,  # (batch, M, N) of the last `cudnn_matmul`, or None.
         cublas=_cublas_rule(graph, record),
-        full_float32="float32" in multiplied_types,
+        full_float32="float32" in hazards.multiplied_types(graph),
         features=hazards.features_of(graph),
     )
-    # Whether those products dequantize their operands before multiplying, and why.
+
+
+def kernels(pygraph: Any, record: GraphRecord) -> Iterator[GraphKernel]:
+    """Yields the graph's kernels, the best first. Each is compiled when it is asked for."""
+    graph = read_once(pygraph, record)
+    target = record.target
+    request = _plan_request(pygraph, graph, record)
+    # Whether our helpers' products dequantize their operands before multiplying, and why.
     upcast = record.products.upcast
     reason = record.products.reason
-    multiplies_fp8 = not multiplied_types.isdisjoint(_FP8)
+    multiplies_fp8 = any(name in _FP8 for name in hazards.multiplied_types(graph))
     if multiplies_fp8 and upcast == Upcast.NONE and has_fp8_kernels_that_upcast(target.nvidia_gpu):
         # Here some of cuDNN's FP8 kernels upcast their operands. Those written for this GPU's own
         # architecture come first and count as native. Any others are reported as upcasting.
-        for plan in plans.plans(request._replace(own_architecture=True), target):
+        native_request = request._replace(own_architecture=True)
+        for plan in plans.plans(native_request, target):
             yield GraphKernel(plan, upcast, reason)
         upcast = Upcast.IN_REGISTERS
         reason = "No kernel for it is known to multiply in FP8."
@@ -122,17 +126,16 @@ def without_kernel(pygraph: Any, record: GraphRecord) -> Support:
     """Returns what `check` says of a graph that has no kernel, with the reason.
 
     The status is "unknown" if the GPU is absent and an engine that needs it may take the graph.
-    Otherwise it is "unsupported". Either way the second field, the engine, is None.
+    Otherwise it is "unsupported".
     """
-    # In both of these cases, the last field names the route that may take the graph.
     if not record.target.is_real_gpu:
         if not compat.is_for_backend(pygraph):
             reason = "Only the frontend's own engines may take it, which need the real GPU."
-            return Support("unknown", None, reason, "cudnn")
+            return Support("unknown", engine=None, reason=reason, route="cudnn")
         multiplies_float32 = "float32" in hazards.multiplied_types(read_once(pygraph, record))
         if record.products.cublas_only or multiplies_float32:
             reason = "Only cuBLASLt may take it, which needs the real GPU."
-            return Support("unknown", None, reason, "cudnn")
+            return Support("unknown", engine=None, reason=reason, route="cudnn")
     distinct_refusals = list(dict.fromkeys(record.refusals))[:_MOST_REASONS]
     reason = " ".join(["cuDNN has no kernel for this graph on this GPU.", *distinct_refusals])
-    return Support("unsupported", None, reason)
+    return Support("unsupported", engine=None, reason=reason)

@@ -35,6 +35,7 @@ _PASSED = "right"  # With a plan's key, this notes on the disk that it has passe
 
 
 def _launch(plan: ExecutionPlan, inputs: BoundInputs, outputs: Mapping[int, Tensor]) -> None:
+    """Runs a plan on the inputs, which writes the `outputs` buffers."""
     workspace = launch.workspace_for(plan, inputs.device)
     launch.execute(plan, {**inputs.buffers, **outputs}, workspace, {})
 
@@ -179,8 +180,14 @@ def check(graph: Any, gpu: object = None) -> Support:
     # `upcast` is nonzero if quantized operands become high-precision ones before the product.
     status = "emulated" if kernel.upcast else "native"
     reason = kernel.reason or "cuDNN compiled a kernel for it."
-    # "cudnn" is the back end. `cost` has the number of launches and the temporary bytes.
-    return Support(status, kernel.plan.engine, reason, "cudnn", *cost)
+    return Support(
+        status,
+        engine=kernel.plan.engine,
+        reason=reason,
+        route="cudnn",
+        launches=cost.launches,
+        staged_bytes=cost.staged_bytes,
+    )
 
 
 def compile(graph: Any, gpu: object = None) -> Callable[..., Any]:

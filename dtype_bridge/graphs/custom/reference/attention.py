@@ -5,7 +5,6 @@ outputs. In those names, s is the probabilities, o the output, and dP the scores
 `call.tensor(port)` gives an input's float64 values, and `call.optional(port)` None if it is absent.
 """
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -80,7 +79,8 @@ def _keys_or_values_of(
     pages = table[sequence, 0, : math.ceil(length / page_size), 0]
     if not ((pages >= 0) & (pages < page_count)).all():
         raise ArgumentError(f"A page of sequence {sequence} is outside the {page_count} of {name}.")
-    return head[pages.long()].flatten(0, 1)[:length]
+    joined_pages = head[pages.long()].flatten(0, 1)  # [positions, size]
+    return joined_pages[:length]
 
 
 def _dequantized(call: NodeCall, name: str) -> Tensor:
@@ -123,17 +123,24 @@ def _is_seen(call: NodeCall, queries: int, keys: int) -> Tensor:
     return (distance <= keys_ahead) & (distance > -window)
 
 
+class _HeadRows(NamedTuple):
+    """An index into [batch, heads, tokens, size] that picks one head's unpadded rows."""
+
+    sequence: int
+    head: int
+    tokens: slice
+
+
 class _Head(NamedTuple):
     """One query head of one sequence, without its padding."""
 
-    # Each is an index of [batch, heads, tokens].
-    rows: tuple[int, int, slice]  # Where its queries are.
-    key_rows: tuple[int, int, slice]
-    value_rows: tuple[int, int, slice]
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    scores: Tensor  # After the scale, the bias and the masks.
+    query_rows: _HeadRows  # The output and the statistics have the same rows.
+    key_rows: _HeadRows
+    value_rows: _HeadRows
+    q: Tensor  # [queries, size]
+    k: Tensor  # [keys, size]
+    v: Tensor  # [keys, value size]
+    scores: Tensor  # [queries, keys], after the scale, the bias and the masks.
     sink: Tensor  # An extra logit in each softmax, which has no value. [1], or empty for none.
 
 
@@ -142,49 +149,75 @@ def _score_scale(call: NodeCall) -> Tensor | float:
     return _scalar_or_one(call, "attn_scale") * call.attribute("attn_scale", default=1.0)
 
 
-def _heads(call: NodeCall) -> Iterator[_Head]:
-    """Yields each query head of each sequence, with its scores.
+def _probability_gain(call: NodeCall) -> Tensor | float:
+    """Returns the factor left on the probabilities, which FP8 scales to round and then descales."""
+    return _scalar_or_one(call, "scale_s") * _scalar_or_one(call, "descale_s")
 
-    The scores are [queries, keys]: q k^T times the scale, plus any bias and ALiBi term, with -inf
-    where the mask hides a key. Padding past the sequence's lengths is left out.
-    """
-    call.attribute(*_HINTS)  # This only notes them as read.
-    q, k, v = (_dequantized(call, name) for name in "qkv")
-    batch, heads, most_queries, _ = q.shape
+
+def _biased_and_masked(
+    call: NodeCall, scores: Tensor, query_rows: _HeadRows, key_rows: _HeadRows
+) -> Tensor:
+    """Returns one head's scores plus any bias and ALiBi term, with -inf for each hidden key."""
+    batch, heads, _, _ = call.tensor("q").shape
+    query_count = query_rows.tokens.stop
+    key_count = key_rows.tokens.stop
     bias = call.optional("bias")
-    sinks = call.optional("sink_token")
-    has_alibi = call.attribute("use_alibi_mask")
-    capacity = min(_capacity(call, "k"), _capacity(call, "v"))
-    query_counts = _lengths(call, "q", batch, most_queries)
-    key_counts = _lengths(call, "kv", batch, capacity)
+    if bias is not None:
+        head_bias = bias.expand(batch, heads, -1, -1)[query_rows.sequence, query_rows.head]
+        scores = scores + head_bias[:query_count, :key_count]
+    if call.attribute("use_alibi_mask"):
+        query_positions = torch.arange(query_count, device=scores.device)[:, None]
+        distance = torch.arange(key_count, device=scores.device) - query_positions
+        scores = scores + _alibi_slope(query_rows.head, heads) * distance.double()
+    is_hidden = ~_is_seen(call, query_count, key_count)
+    return scores.masked_fill(is_hidden, -math.inf)
 
-    counts_by_sequence = enumerate(zip(query_counts, key_counts, strict=True))
-    sequences_and_heads = itertools.product(counts_by_sequence, range(heads))
-    for (sequence, (query_count, key_count)), head in sequences_and_heads:
-        # Several query heads may share one head of keys or of values.
-        key_head = head * k.shape[1] // heads
-        value_head = head * v.shape[1] // heads
-        head_q = q[sequence, head, :query_count]
-        head_k = _keys_or_values_of(call, "k", k[:, key_head], sequence, key_count)
-        head_v = _keys_or_values_of(call, "v", v[:, value_head], sequence, key_count)
-        scores = head_q @ head_k.mT * _score_scale(call)
-        if bias is not None:
-            head_bias = bias.expand(batch, heads, -1, -1)[sequence, head]
-            scores = scores + head_bias[:query_count, :key_count]
-        if has_alibi:
-            rows = torch.arange(query_count, device=q.device)[:, None]
-            distance = torch.arange(key_count, device=q.device) - rows
-            scores = scores + _alibi_slope(head, heads) * distance.double()
-        yield _Head(
-            rows=(sequence, head, slice(query_count)),
-            key_rows=(sequence, key_head, slice(key_count)),
-            value_rows=(sequence, value_head, slice(key_count)),
-            q=head_q,
-            k=head_k,
-            v=head_v,
-            scores=scores.masked_fill(~_is_seen(call, query_count, key_count), -math.inf),
-            sink=q.new_empty(0) if sinks is None else sinks.flatten()[head, None],
-        )
+
+def _sink_of(call: NodeCall, head: int) -> Tensor:
+    """Returns a head's sink logit as [1], or an empty tensor if the node has no sinks."""
+    sinks = call.optional("sink_token")
+    if sinks is None:
+        return call.tensor("q").new_empty(0)
+    return sinks.flatten()[head, None]
+
+
+def _query_and_key_counts(call: NodeCall) -> list[tuple[int, int]]:
+    """Returns the number of queries and the number of keys in each sequence of the batch."""
+    batch, _, most_queries, _ = call.tensor("q").shape
+    most_keys = min(_capacity(call, "k"), _capacity(call, "v"))
+    query_counts = _lengths(call, "q", batch, most_queries)
+    key_counts = _lengths(call, "kv", batch, most_keys)
+    return list(zip(query_counts, key_counts, strict=True))
+
+
+def _heads(call: NodeCall) -> Iterator[_Head]:
+    """Yields each query head of each sequence, with its keys, values and scores."""
+    call.attribute(*_HINTS)  # This only notes them as read.
+    q = _dequantized(call, "q")
+    k = _dequantized(call, "k")
+    v = _dequantized(call, "v")
+    heads = q.shape[1]
+    for sequence, (query_count, key_count) in enumerate(_query_and_key_counts(call)):
+        for head in range(heads):
+            # Several query heads may share one head of keys or of values.
+            key_head = head * k.shape[1] // heads
+            value_head = head * v.shape[1] // heads
+            query_rows = _HeadRows(sequence, head, slice(query_count))
+            key_rows = _HeadRows(sequence, key_head, slice(key_count))
+            head_q = q[query_rows]
+            head_k = _keys_or_values_of(call, "k", k[:, key_head], sequence, key_count)
+            head_v = _keys_or_values_of(call, "v", v[:, value_head], sequence, key_count)
+            scaled_products = head_q @ head_k.mT * _score_scale(call)
+            yield _Head(
+                query_rows=query_rows,
+                key_rows=key_rows,
+                value_rows=_HeadRows(sequence, value_head, slice(key_count)),
+                q=head_q,
+                k=head_k,
+                v=head_v,
+                scores=_biased_and_masked(call, scaled_products, query_rows, key_rows),
+                sink=_sink_of(call, head),
+            )
 
 
 def _probabilities(logits: Tensor, log_sum_exp: Tensor) -> Tensor:
@@ -197,6 +230,16 @@ def _amax(x: Tensor) -> Tensor:
     return x.nan_to_num(0).abs().max().reshape(1, 1, 1, 1)
 
 
+def _logits(head: _Head) -> Tensor:
+    """Returns all that each query's softmax runs over: its scores, any sink, and a final -inf.
+
+    The -inf changes no sum, and keeps `amax` from failing on a sequence that has no keys.
+    """
+    minus_infinity = head.q.new_full((1,), -math.inf)
+    extra_logits = torch.cat([head.sink, minus_infinity])
+    return torch.cat([head.scores, extra_logits.expand(len(head.q), -1)], dim=1)
+
+
 def forward(call: NodeCall) -> dict[str, Tensor]:
     """Returns the attention, the statistics of each row's softmax, and the amaxes of FP8.
 
@@ -204,24 +247,22 @@ def forward(call: NodeCall) -> dict[str, Tensor]:
     of exp(logit - largest). Rows past a sequence's length stay NaN.
     """
     q = call.tensor("q")
-    rows_shape = q.shape[:3]
-    y = q.new_full((*rows_shape, call.tensor("v").shape[3]), math.nan)
+    rows_shape = q.shape[:3]  # [batch, heads, queries]
+    value_size = call.tensor("v").shape[3]
+    y = q.new_full((*rows_shape, value_size), math.nan)
     log_sum_exps = q.new_full((*rows_shape, 1), math.nan)
     largest_logits = log_sum_exps.clone()
     largest_probability = q.new_zeros(1, 1, 1, 1)
     for head in _heads(call):
-        # A sink is one more logit in the softmax. The -inf changes no sum, and keeps `amax` from
-        # failing on a sequence that has no keys.
-        extra_logits = torch.cat([head.sink, q.new_full((1,), -math.inf)])
-        logits = torch.cat([head.scores, extra_logits.expand(len(head.q), -1)], 1)
-        log_sum_exps[head.rows] = logits.logsumexp(1, keepdim=True)
-        largest_logits[head.rows] = logits.amax(1, keepdim=True)
-        probabilities = _probabilities(head.scores, log_sum_exps[head.rows])
-        y[head.rows] = probabilities @ head.v
+        rows = head.query_rows
+        logits = _logits(head)
+        log_sum_exps[rows] = logits.logsumexp(1, keepdim=True)
+        largest_logits[rows] = logits.amax(1, keepdim=True)
+        probabilities = _probabilities(head.scores, log_sum_exps[rows])
+        y[rows] = probabilities @ head.v
         if probabilities.numel():
             largest_probability = largest_probability.maximum(_amax(probabilities))
-    # In FP8 the probabilities are rounded under a scale, which is then taken off again.
-    y *= _scalar_or_one(call, "scale_s") * _scalar_or_one(call, "descale_s")
+    y *= _probability_gain(call)
     return {
         "O": y * _scalar_or_one(call, "scale_o"),
         "Stats": log_sum_exps / math.log(2) if call.attribute("stats_use_log2") else log_sum_exps,
@@ -237,51 +278,76 @@ def _add_to_bias_gradient(grad_bias: Tensor, head: _Head, grad_scores: Tensor) -
 
     `grad_bias` is [batch, heads, queries, keys]. An axis of size 1 was broadcast, so it is summed.
     """
-    sequence, head_number, queries = head.rows
-    _, _, keys = head.key_rows
     bias_batch, bias_heads, _, _ = grad_bias.shape
-    # The remainder is 0 along an axis of size 1. `share` is a view, which is added to in place.
-    share = grad_bias[sequence % bias_batch, head_number % bias_heads, queries, keys]
-    share += grad_scores.sum_to_size(share.shape)
+    # The remainder is 0 along an axis of size 1.
+    sequence = head.query_rows.sequence % bias_batch
+    bias_head = head.query_rows.head % bias_heads
+    grad_bias_view = grad_bias[sequence, bias_head, head.query_rows.tokens, head.key_rows.tokens]
+    grad_bias_view += grad_scores.sum_to_size(grad_bias_view.shape)
+
+
+class _SoftmaxGradients(NamedTuple):
+    """One head's probabilities, and the gradients of the logits that they came from."""
+
+    probabilities: Tensor  # [queries, keys]
+    grad_scores: Tensor  # [queries, keys]
+    grad_sink: Tensor  # A scalar, which is 0 if there is no sink.
+
+
+def _softmax_backward(
+    head: _Head, y: Tensor, grad_y: Tensor, log_sum_exp: Tensor
+) -> _SoftmaxGradients:
+    """Backpropagates through y = softmax(scores) @ v. The tensors hold this head's rows alone."""
+    probabilities = _probabilities(head.scores, log_sum_exp)
+    grad_probabilities = grad_y @ head.v.mT
+    # Softmax's gradient is p * (grad_p - sum(p * grad_p)), and that sum equals sum(grad_y * y).
+    mean_grad = (grad_y * y).sum(1, keepdim=True)
+    grad_scores = probabilities * (grad_probabilities - mean_grad)
+    # A sink has a probability but no value, so its grad_p is 0 in that formula.
+    sink_probabilities = _probabilities(head.sink, log_sum_exp)
+    grad_sink = -(sink_probabilities * mean_grad).sum()
+    return _SoftmaxGradients(probabilities, grad_scores, grad_sink)
 
 
 def backward(call: NodeCall) -> dict[str, Tensor]:
-    """Returns the gradients. It uses the output and statistics that it is given, as cuDNN does."""
+    """Returns the gradients of q, k, v, the bias and the sinks, and the amaxes of FP8.
+
+    It uses the output and statistics that it is given, as cuDNN does.
+    """
     y = _dequantized(call, "o")
     grad_y = _dequantized(call, "dO")
     log_sum_exps = call.tensor("stats")
     bias = call.optional("bias")
-    grad_q, grad_k, grad_v = (torch.zeros_like(call.tensor(name)) for name in "qkv")
+    grad_q = torch.zeros_like(call.tensor("q"))
+    grad_k = torch.zeros_like(call.tensor("k"))
+    grad_v = torch.zeros_like(call.tensor("v"))
     grad_bias = y.new_zeros(()) if bias is None else torch.zeros_like(bias)
-    grad_sinks = y.new_zeros(1, y.shape[1], 1, 1)
+    grad_sinks = y.new_zeros(1, y.shape[1], 1, 1)  # One for each head.
     grad_scores_amax = y.new_zeros(1, 1, 1, 1)
-    # In FP8 the probabilities and the scores' gradients are scaled for rounding, and then descaled.
-    probability_gain = _scalar_or_one(call, "scale_s") * _scalar_or_one(call, "descale_s")
-    score_gain = (
-        _scalar_or_one(call, "scale_dP") * _scalar_or_one(call, "descale_dP") * _score_scale(call)
-    )
+    probability_gain = _probability_gain(call)
+    # FP8 scales the scores' gradients too, to round them, and then descales them.
+    grad_scores_gain = _scalar_or_one(call, "scale_dP") * _scalar_or_one(call, "descale_dP")
+    score_scale = _score_scale(call)
+    score_gain = grad_scores_gain * score_scale
 
     for head in _heads(call):
-        head_grad_y = grad_y[head.rows]
-        log_sum_exp = log_sum_exps[head.rows]
-        probabilities = _probabilities(head.scores, log_sum_exp)
-        # Softmax's gradient is p * (grad_p - sum(p * grad_p)), and that sum equals sum(grad_y * y).
-        mean_grad = (head_grad_y * y[head.rows]).sum(1, keepdim=True)
-        grad_scores = probabilities * (head_grad_y @ head.v.mT - mean_grad)
-        grad_q[head.rows] = grad_scores @ head.k * score_gain
+        rows = head.query_rows
+        probabilities, grad_scores, grad_sink = _softmax_backward(
+            head, y[rows], grad_y[rows], log_sum_exps[rows]
+        )
+        grad_q[rows] = grad_scores @ head.k * score_gain
+        # Query heads may share keys and values, so these add up.
         grad_k[head.key_rows] += grad_scores.mT @ head.q * score_gain
-        grad_v[head.value_rows] += probabilities.mT @ head_grad_y * probability_gain
-        _, head_number, _ = head.rows
-        # A sink has a probability but no value, so its grad_p is 0 in the formula above.
-        grad_sinks[0, head_number] -= (_probabilities(head.sink, log_sum_exp) * mean_grad).sum()
+        grad_v[head.value_rows] += probabilities.mT @ grad_y[rows] * probability_gain
+        grad_sinks[0, rows.head] += grad_sink
         if bias is not None:
             _add_to_bias_gradient(grad_bias, head, grad_scores)
         if grad_scores.numel():
-            grad_scores_amax = grad_scores_amax.maximum(_amax(grad_scores * _score_scale(call)))
+            grad_scores_amax = grad_scores_amax.maximum(_amax(grad_scores * score_scale))
 
     # The node takes only those that it has ports for. An amax is of the gradient before scaling.
     results = {"dBias": grad_bias, "dSink_token": grad_sinks, "amax_dP": grad_scores_amax}
-    for name, gradient in ("dQ", grad_q), ("dK", grad_k), ("dV", grad_v):
-        results[name] = gradient * _scalar_or_one(call, f"scale_{name}")
-        results[f"amax_{name}"] = _amax(gradient)
+    for port, gradient in {"dQ": grad_q, "dK": grad_k, "dV": grad_v}.items():
+        results[port] = gradient * _scalar_or_one(call, f"scale_{port}")
+        results[f"amax_{port}"] = _amax(gradient)
     return results

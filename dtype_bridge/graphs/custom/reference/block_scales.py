@@ -19,7 +19,8 @@ def descaled(codes: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
     for axis, size in enumerate(sizes):
         is_broadcast = scales.shape[axis] == 1 and size == 1
         if not is_broadcast:
-            scales = scales.repeat_interleave(size, axis).narrow(axis, 0, codes.shape[axis])
+            repeated = scales.repeat_interleave(size, axis)
+            scales = repeated.narrow(axis, 0, codes.shape[axis])
     return codes * scales
 
 
@@ -39,11 +40,13 @@ def block_sizes(
     with_fewer_scales = [axis for axis in range(rank) if scales_shape[axis] < codes_shape[axis]]
     sizes = [1] * rank
     # If no axis has fewer scales, as when they are padded, the size goes to the last axis.
-    sizes[max(with_fewer_scales, default=-1)] = given[0]
+    block_axis = max(with_fewer_scales, default=-1)
+    sizes[block_axis] = given[0]
     return sizes
 
 
 def dequantize(call: NodeCall) -> dict[str, Tensor]:
+    """Returns each code times the scale of its block."""
     codes = call.tensor("input")
     scales = call.tensor("descale")
     block = block_sizes(call.attribute("block_size"), codes.shape, scales.shape)
@@ -65,10 +68,11 @@ def quantize(call: NodeCall) -> dict[str, Tensor]:
 
     length = x.shape[axis]
     # The axis goes last, is padded with zeros to whole blocks, and becomes [blocks, block size].
-    padded_rows = functional.pad(x.movedim(axis, -1), (0, -length % block_size))
+    padding = -length % block_size
+    padded_rows = functional.pad(x.movedim(axis, -1), (0, padding))
     blocks = padded_rows.unflatten(-1, (-1, block_size))
     scales = blocks.abs().amax(-1) / element_format.max
-    if scale_format.mantissa_bits == 0:
+    if scale_format.mantissa_bits == 0:  # Up to a power of two.
         scales = scales.log2().ceil().exp2()
     scales = rounded(scales, scale_format)
     divisors = scales[..., None]

@@ -72,7 +72,7 @@ def _results(node: GraphNode, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _check_dims(node: GraphNode, output: GraphTensor, result: Tensor) -> None:
-    """Refuses a result that has not the declared dims. Swizzled scales may be declared larger."""
+    """Refuses a result that lacks the declared dims. Swizzled scales may be declared larger."""
     if output.dims is None or output.dims == result.shape:
         return
     pairs = zip(output.dims, result.shape, strict=False)
@@ -91,7 +91,10 @@ def _gathered_by_expert(x: Tensor, expert_of_row: Tensor) -> Tensor:
     [experts, 1, columns] becomes [1, rows, columns]. Any other operand is returned unchanged.
     """
     has_one_for_each_expert = x.dim() == 3 and len(x) > 1
-    return x[expert_of_row, 0][None] if has_one_for_each_expert else x
+    if not has_one_for_each_expert:
+        return x
+    rows = x[expert_of_row, 0]  # [rows, columns]
+    return rows[None]
 
 
 class Evaluation:
@@ -159,7 +162,7 @@ class Evaluation:
             self._values[output] = memory.rounded(results[port], output.format)
 
     def write(self, buffers: Mapping[int, Tensor]) -> None:
-        """Writes the outputs. As in cuDNN, an amax is taken with what its buffer holds."""
+        """Writes the outputs. As in cuDNN, an amax never lowers the value already in its buffer."""
         for output in self.graph.outputs:
             values = self.value_of(output)
             maker = self.graph.maker_of(output)

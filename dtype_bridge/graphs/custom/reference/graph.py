@@ -5,7 +5,7 @@ such as "q". A virtual tensor only passes between nodes, and has no buffer.
 """
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -78,6 +78,7 @@ def _enum_name(value: object) -> object:
 
 
 def _is_set(data_type: object) -> bool:
+    """Returns whether a data type of cuDNN's is set: neither None nor NOT_SET."""
     return _enum_name(data_type) not in (None, "NOT_SET")
 
 
@@ -97,52 +98,68 @@ class _GraphReader:
         self._packs_booleans = packs_booleans
         self.tensors: dict[int, GraphTensor] = {}  # By uid.
 
-    def tensor(self, theirs: Any) -> GraphTensor:
+    def tensor(self, frontend_tensor: Any) -> GraphTensor:
         """Returns the record of one of the frontend's tensors, and makes it at the first call."""
-        if theirs.uid not in self.tensors:
-            self.tensors[theirs.uid] = self._new_tensor(theirs)
-        return self.tensors[theirs.uid]
+        if frontend_tensor.uid not in self.tensors:
+            self.tensors[frontend_tensor.uid] = self._new_tensor(frontend_tensor)
+        return self.tensors[frontend_tensor.uid]
 
-    def _new_tensor(self, theirs: Any) -> GraphTensor:
+    def _new_tensor(self, frontend_tensor: Any) -> GraphTensor:
         """Returns a new record of one of the frontend's tensors."""
         # `pass_by_value` is a number that the graph holds. `is_pass_by_value` is only a flag.
-        is_constant = theirs.pass_by_value is not None
-        data_type = "float64" if is_constant else theirs.data_type
-        offsets = theirs.ragged_offset
-        reordering = _enum_name(theirs.reordering_type)
+        is_constant = frontend_tensor.pass_by_value is not None
+        data_type = "float64" if is_constant else frontend_tensor.data_type
+        offsets = frontend_tensor.ragged_offset
+        reordering = _enum_name(frontend_tensor.reordering_type)
         return GraphTensor(
-            uid=theirs.uid,
-            name=theirs.name,
-            format=_format(data_type, theirs.name),
-            dims=tuple(theirs.dim) or None,
-            strides=tuple(theirs.stride),
-            is_virtual=theirs.is_virtual,
-            by_value=theirs.is_pass_by_value,
-            constant=theirs.pass_by_value,
+            uid=frontend_tensor.uid,
+            name=frontend_tensor.name,
+            format=_format(data_type, frontend_tensor.name),
+            dims=tuple(frontend_tensor.dim) or None,
+            strides=tuple(frontend_tensor.stride),
+            is_virtual=frontend_tensor.is_virtual,
+            by_value=frontend_tensor.is_pass_by_value,
+            constant=frontend_tensor.pass_by_value,
             reordering=None if reordering in (None, "NONE") else str(reordering),
             ragged_offsets=None if offsets is None else self.tensor(offsets),
-            ragged_multiplier=theirs.ragged_offset_multiplier,
+            ragged_multiplier=frontend_tensor.ragged_offset_multiplier,
             has_packed_bits=self._packs_booleans and _enum_name(data_type) == "BOOLEAN",
         )
 
-    def node(self, theirs: Any) -> GraphNode:
-        compute = theirs.compute_data_type
+    def node(self, frontend_node: Any) -> GraphNode:
+        """Returns the record of one of the frontend's nodes."""
+        compute = frontend_node.compute_data_type
         return GraphNode(
-            kind=theirs.node_type.name,
-            name=theirs.name,
-            compute=_format(compute, theirs.name) if _is_set(compute) else None,
-            inputs={port: self.tensor(each) for port, each in theirs.inputs.items()},
-            outputs={port: self.tensor(each) for port, each in theirs.outputs.items()},
-            attributes={key: _enum_name(value) for key, value in theirs.params.items()},
+            kind=frontend_node.node_type.name,
+            name=frontend_node.name,
+            compute=_format(compute, frontend_node.name) if _is_set(compute) else None,
+            inputs={port: self.tensor(each) for port, each in frontend_node.inputs.items()},
+            outputs={port: self.tensor(each) for port, each in frontend_node.outputs.items()},
+            attributes={key: _enum_name(value) for key, value in frontend_node.params.items()},
         )
 
 
-def read_graph(pygraph: Any) -> CudnnGraph:
-    """Returns the records of a `cudnn.pygraph` that has been validated.
+def _has_callback(node: GraphNode) -> bool:
+    """Returns whether one of a node's attributes is a Python function."""
+    return any(callable(value) for value in node.attributes.values())
 
-    The inputs are the tensors in memory that no node computes, and the outputs those that one does.
-    Virtual tensors and constants are neither.
+
+def _graph_of(nodes: list[GraphNode], tensors: Iterable[GraphTensor]) -> CudnnGraph:
+    """Returns the graph of these nodes, with each tensor in memory as an input or an output.
+
+    An output is one that a node computes. Virtual tensors and constants are not in memory.
     """
+    computed: set[GraphTensor] = set()
+    for node in nodes:
+        computed.update(node.outputs.values())
+    in_memory = [each for each in tensors if not each.is_virtual and each.constant is None]
+    inputs = [each for each in in_memory if each not in computed]
+    outputs = [each for each in in_memory if each in computed]
+    return CudnnGraph(nodes, inputs, outputs)
+
+
+def read_graph(pygraph: Any) -> CudnnGraph:
+    """Returns the records of a `cudnn.pygraph` that has been validated."""
     has_norm = any(node.node_type.name.startswith(NORMS) for node in pygraph.nodes)
     # Only the norms' engines pack booleans, eight to a byte.
     reader = _GraphReader(packs_booleans=has_norm)
@@ -150,16 +167,10 @@ def read_graph(pygraph: Any) -> CudnnGraph:
     for node in nodes:
         if node.kind == "SDPA_MXFP8":  # It swizzles the scales of v across all heads and sequences.
             node.inputs["descale_v"].tiles_span_heads = True
-        if any(map(callable, node.attributes.values())):  # A callback may read any tensor.
+        if _has_callback(node):  # A callback may read any tensor.
             for frontend_tensor in pygraph.tensors.values():
                 reader.tensor(frontend_tensor)  # This adds it to `reader.tensors`.
-
-    computed = {tensor for node in nodes for tensor in node.outputs.values()}
-    tensors = reader.tensors.values()
-    in_memory = [each for each in tensors if not each.is_virtual and each.constant is None]
-    inputs = [each for each in in_memory if each not in computed]
-    outputs = [each for each in in_memory if each in computed]
-    return CudnnGraph(nodes, inputs, outputs)
+    return _graph_of(nodes, reader.tensors.values())
 
 
 @dataclass
@@ -200,6 +211,7 @@ class NodeCall:
         return shape
 
     def refuse(self, what: str) -> NoReturn:
+        """Raises UnsupportedGraphError for `what`, which the reference does not compute."""
         raise UnsupportedGraphError(
             f"The reference does not compute {what} (in {self.node.name}), "
             "so this graph runs only on a GPU."
@@ -211,16 +223,20 @@ class NodeCall:
         That is an input or a set attribute that was never read, or a non-virtual output whose port
         is not in `made`, the ports that the node's function has computed.
         """
-        attributes = self.node.attributes.items()
-        set_attributes = [
-            name for name, value in attributes if value is not None and value is not False
-        ]
-        unread = [name for name in (*self.node.inputs, *set_attributes) if name not in self.read]
-        output_ports = [port for port, output in self.node.outputs.items() if not output.is_virtual]
-        ignored = unread + [port for port in output_ports if port not in made]
-        if ignored:
-            first = ignored[0]
-            self.refuse("dropout, which is random" if "dropout" in first else first)
+        for port in self.node.inputs:
+            if port not in self.read:
+                self._refuse_ignored(port)
+        for name, value in self.node.attributes.items():
+            is_set = value is not None and value is not False
+            if is_set and name not in self.read:
+                self._refuse_ignored(name)
+        for port, output in self.node.outputs.items():
+            if not output.is_virtual and port not in made:
+                self._refuse_ignored(port)
+
+    def _refuse_ignored(self, name: str) -> NoReturn:
+        """Raises for a port or an attribute that the reference has ignored."""
+        self.refuse("dropout, which is random" if "dropout" in name else name)
 
     @functools.cached_property
     def device(self) -> torch.device:

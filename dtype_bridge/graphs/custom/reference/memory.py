@@ -6,6 +6,7 @@ its sequences end to end, each from one of its `offsets`. Swizzled scales lie in
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -52,7 +53,7 @@ def _values_of_codes(number_format: Format) -> Tensor:
 
 
 def _uses_lookup_table(number_format: Format) -> bool:
-    """Returns whether its elements are read as bytes, and looked up in a table."""
+    """Returns whether a format's elements are read as bytes, and looked up in a table."""
     return number_format.bits <= 8 and number_format.kind != "bool"
 
 
@@ -63,6 +64,14 @@ def _decoded(elements: Tensor, number_format: Format) -> Tensor:
     return elements.double()
 
 
+def _code_for_nan(values_of_codes: Tensor) -> Tensor:
+    """Returns the first code that means NaN, or if there is none, that of the largest value."""
+    is_nan = values_of_codes.isnan()
+    if is_nan.any():
+        return is_nan.byte().argmax()
+    return values_of_codes.argmax()
+
+
 def _encoded(values: Tensor, number_format: Format, dtype: torch.dtype) -> Tensor:
     """Returns the elements to store in memory, as `dtype`, for values that are already rounded.
 
@@ -70,17 +79,17 @@ def _encoded(values: Tensor, number_format: Format, dtype: torch.dtype) -> Tenso
     integer or a boolean it becomes 0.
     """
     if not _uses_lookup_table(number_format):
-        return values.to(dtype) if number_format.kind == "float" else values.nan_to_num(0).to(dtype)
+        if number_format.kind != "float":
+            values = values.nan_to_num(0)
+        return values.to(dtype)
     table = _values_of_codes(number_format).to(values.device)
     # Each value is looked up among the format's sorted values, where NaN sorts as infinity.
     with_nan_last = table.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
     # The table is indexed by code, so the indexes that sort it are codes.
     ordered_values, ordered_codes = with_nan_last.sort(stable=True)
-    ranks = torch.searchsorted(ordered_values, values.nan_to_num(number_format.max).contiguous())
-    is_nan = table.isnan()
-    # The first code that means NaN, or in a format with none, the code of the largest value.
-    nan_code = is_nan.byte().argmax() if is_nan.any() else table.argmax()
-    return torch.where(values.isnan(), nan_code, ordered_codes[ranks]).to(dtype)
+    without_nan = values.nan_to_num(number_format.max).contiguous()
+    codes = ordered_codes[torch.searchsorted(ordered_values, without_nan)]
+    return torch.where(values.isnan(), _code_for_nan(table), codes).to(dtype)
 
 
 def _bits_per_element(tensor: GraphTensor) -> int:
@@ -115,6 +124,12 @@ def _elements(raw: Tensor, tensor: GraphTensor) -> Tensor:
     return whole_elements.view(library_type(tensor.format, "torch"))
 
 
+def _pack_into(raw: Tensor, elements: Tensor, bits: int) -> None:
+    """Packs elements of less than a byte into the bytes `raw`. This undoes `_elements`."""
+    fields = elements.view(len(raw), -1) << _bit_offsets(bits, raw.device)  # [bytes, per byte]
+    raw.copy_(fields.sum(1))  # A byte's fields do not overlap, so their sum is their OR.
+
+
 def _indexes(shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
     """Returns each axis's indexes, shaped to broadcast with the others'."""
     indexes = []
@@ -123,6 +138,11 @@ def _indexes(shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
         along_axis[axis] = size
         indexes.append(torch.arange(size, device=device).view(along_axis))
     return indexes
+
+
+def _distances(strides: tuple[int, ...], indexes: list[Tensor]) -> list[Tensor]:
+    """Returns, for each axis, how many elements its index moves along the flat buffer."""
+    return [stride * index for stride, index in zip(strides, indexes, strict=True)]
 
 
 def _swizzled_places(row: Tensor, column: Tensor, columns: int) -> Tensor:
@@ -136,66 +156,77 @@ def _swizzled_places(row: Tensor, column: Tensor, columns: int) -> Tensor:
     return tile * (128 * 4) + (row_in_tile % 32) * 16 + (row_in_tile // 32) * 4 + column % 4
 
 
+def _places_tiled_across_heads(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Returns where each scale of attention's v lies, for [batch, heads, blocks, channels].
+
+    They are swizzled as one matrix of [channels, batch * heads * blocks].
+    """
+    batch, heads, blocks, _ = shape
+    sequence, head, block, channel = _indexes(shape, device)
+    column = (sequence * heads + head) * blocks + block
+    return _swizzled_places(row=channel, column=column, columns=batch * heads * blocks)
+
+
 def _tiled_places(tensor: GraphTensor, device: torch.device) -> Tensor:
     """Returns where each element of swizzled scales lies. Raises unless the tiles are whole."""
-    shape = tensor.shape
-    strides = tensor.strides
-    # An arange for each axis, shaped so that together they broadcast to `shape`.
-    indexes = _indexes(shape, device)
     if tensor.tiles_span_heads:
-        # The scales of attention's v, [batch, heads, blocks, channels], are swizzled as one matrix
-        # of [channels, batch * heads * blocks].
-        _, heads, blocks, _ = shape
-        sequence, head, block, channel = indexes
-        column = (sequence * heads + head) * blocks + block
-        return _swizzled_places(channel, column, math.prod(shape[:3]))
+        return _places_tiled_across_heads(tensor.shape, device)
     # The four columns of a tile run along the axis with unit stride.
-    row_axis, column_axis = (-2, -1) if strides[-1] == 1 else (-1, -2)
-    columns = shape[column_axis]
-    are_whole_tiles = shape[row_axis] % 128 == 0 and columns % 4 == 0
-    if not are_whole_tiles or strides[row_axis] != columns:
+    if tensor.strides[-1] == 1:
+        row_axis = -2
+        column_axis = -1
+    else:
+        row_axis = -1
+        column_axis = -2
+    rows = tensor.shape[row_axis]
+    columns = tensor.shape[column_axis]
+    are_whole_tiles = rows % 128 == 0 and columns % 4 == 0
+    are_rows_dense = tensor.strides[row_axis] == columns
+    if not (are_whole_tiles and are_rows_dense):
         raise ArgumentError(f"The swizzled scales {tensor.name} are not whole, dense tiles.")
+
+    indexes = _indexes(tensor.shape, device)
     # The axes before the last two choose a matrix, by ordinary strides.
-    matrix_start = sum(stride * index for stride, index in zip(strides[:-2], indexes, strict=False))
+    matrix_start = sum(_distances(tensor.strides[:-2], indexes[:-2]))
     return matrix_start + _swizzled_places(indexes[row_axis], indexes[column_axis], columns)
 
 
-def _ragged_places(tensor: GraphTensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns each element's index in the flat buffer, and whether it is within its sequence.
+class _ElementPlaces(NamedTuple):
+    """Where a tensor's elements lie. Both fields have the tensor's shape."""
 
-    Raises unless the offsets rise, with one for each sequence and one for the end.
+    places: Tensor  # Each element's index in the flat buffer.
+    is_present: Tensor  # False only past the end of a ragged sequence.
 
-    Both results have the tensor's shape, [batch, heads, longest sequence, size].
+
+def _sequence_starts(tensor: GraphTensor, offsets: Tensor) -> Tensor:
+    """Returns the place where each ragged sequence starts, and then where the last one ends.
+
+    Raises unless there are that many offsets, and they rise from 0 or more.
     """
-    batch = tensor.shape[0]
-    # In elements, with the end of the last sequence as a final entry.
-    sequence_starts = offsets.flatten().long() * tensor.ragged_multiplier
-    if (
-        len(sequence_starts) != batch + 1
-        or sequence_starts[0] < 0
-        or (sequence_starts.diff() < 0).any()
-    ):
+    expected_count = tensor.shape[0] + 1
+    starts = offsets.flatten().long() * tensor.ragged_multiplier
+    if len(starts) != expected_count or starts[0] < 0 or (starts.diff() < 0).any():
         raise ArgumentError(
-            f"The ragged offsets of {tensor.name} are {batch + 1} that rise from 0 up."
+            f"The ragged offsets of {tensor.name} are {expected_count} that rise from 0 up."
         )
+    return starts
+
+
+def _ragged_places(tensor: GraphTensor, offsets: Tensor) -> _ElementPlaces:
+    """Returns the places of a ragged tensor, declared as [batch, heads, longest sequence, size]."""
+    sequence_starts = _sequence_starts(tensor, offsets)
     sequence, *inner_indexes = _indexes(tensor.shape, offsets.device)
-    # For each later axis, how far its index takes an element from its sequence's start.
-    distances = [
-        stride * index for stride, index in zip(tensor.strides[1:], inner_indexes, strict=True)
-    ]
+    # From the sequence's start, along [heads, tokens, size].
+    distances = _distances(tensor.strides[1:], inner_indexes)
     places = sequence_starts[sequence] + sum(distances)
-    along_sequence = distances[1]  # The axes are [batch, heads, sequence, size].
-    is_present = along_sequence < sequence_starts.diff()[sequence]
-    return places, is_present.expand(places.shape)
+    distance_along_tokens = distances[1]
+    elements_in_sequence = sequence_starts.diff()[sequence]
+    is_present = distance_along_tokens < elements_in_sequence
+    return _ElementPlaces(places, is_present.expand(places.shape))
 
 
-def _places(
-    tensor: GraphTensor, offsets: Tensor | None, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """Returns each element's index in the flat buffer, and a mask of the elements that exist.
-
-    The tensor is ragged or swizzled. The mask is false only past the end of a ragged sequence.
-    """
+def _places(tensor: GraphTensor, offsets: Tensor | None, device: torch.device) -> _ElementPlaces:
+    """Returns the places of a ragged or swizzled tensor. Raises for any other reordering."""
     if offsets is not None:
         return _ragged_places(tensor, offsets)
     if tensor.reordering != "F8_128x4":
@@ -203,7 +234,7 @@ def _places(
             f"The reference does not read the reordering {tensor.reordering} of {tensor.name}."
         )
     places = _tiled_places(tensor, device).expand(tensor.shape)
-    return places, torch.ones_like(places, dtype=torch.bool)
+    return _ElementPlaces(places, is_present=torch.ones_like(places, dtype=torch.bool))
 
 
 def _check_reach(tensor: GraphTensor, reach: int, elements: Tensor) -> None:
@@ -223,7 +254,7 @@ def _strided(elements: Tensor, tensor: GraphTensor) -> Tensor:
 
 
 def read(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None) -> Tensor:
-    """Returns its values in float64. What a ragged tensor does not hold is NaN."""
+    """Returns the tensor's values in float64. What a ragged tensor does not hold is NaN."""
     elements = _elements(_bytes_from(buffer), tensor)
     if tensor.reordering is None and offsets is None:
         return _decoded(_strided(elements, tensor), tensor.format)
@@ -254,5 +285,4 @@ def write(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None, values: T
         elements[places[is_present]] = encoded[is_present]
     bits = _bits_per_element(tensor)
     if bits < 8:  # The elements are a copy, so they are packed back into their bytes.
-        fields = elements.view(len(raw), -1) << _bit_offsets(bits, raw.device)
-        raw.copy_(fields.sum(1))  # A byte's fields do not overlap, so their sum is their OR.
+        _pack_into(raw, elements, bits)

@@ -5,7 +5,27 @@ import math
 import torch
 from torch import Tensor
 
-from dtype_bridge.graphs.custom.reference.graph import NodeCall
+from dtype_bridge.graphs.custom.reference.graph import GraphNode, NodeCall
+
+
+def _layer_norm_axes(
+    node: GraphNode, rank: int, scale: Tensor | None, is_adaptive: bool
+) -> list[int]:
+    """Returns the axes of a layer or RMS norm, which cuDNN does not state.
+
+    They follow from the dims of its statistics, or else from those of its scale.
+    """
+    # The statistics are an output of the forward node, and an input of the backward one.
+    inverse_deviation = node.outputs.get("inv_var") or node.inputs.get("inv_variance")
+    if inverse_deviation is not None and inverse_deviation.dims is not None:
+        return [axis for axis, size in enumerate(inverse_deviation.dims) if size == 1]
+    if scale is None:
+        return [1, *range(2, rank)]  # All but the batch.
+    # An adaptive norm of [batch, tokens, channels] normalizes each token.
+    if is_adaptive and rank == 3:
+        return [2]
+    first_axis = 1 if is_adaptive else 0  # An adaptive norm has a scale for each entry of a batch.
+    return [axis for axis in range(first_axis, scale.dim()) if scale.shape[axis] > 1]
 
 
 def _axes(call: NodeCall, x: Tensor, scale: Tensor | None) -> list[int]:
@@ -14,26 +34,16 @@ def _axes(call: NodeCall, x: Tensor, scale: Tensor | None) -> list[int]:
     x is [batch, channels, ...], and `scale` is the norm's weight. For x [N, C, H, W], a batch norm
     gives [0, 2, 3], an instance norm [2, 3], and a layer or RMS norm usually [1, 2, 3].
     """
-    node = call.node
-    spatial = list(range(2, x.dim()))
+    kind = call.node.kind
     # These only choose which outputs there are, so they are marked as read and ignored.
     call.attribute("norm_forward_phase", "has_dbias")
-    is_adaptive = call.attribute("adaptive") or node.kind.startswith("ADA")
-    if node.kind.startswith(("BATCHNORM", "GENSTATS")):
-        return [0, *spatial]
-    if node.kind.startswith("INSTANCENORM"):
-        return spatial
-    # A layer norm's axes follow from the dims of its statistics, or else from those of its scale.
-    statistics = node.outputs.get("inv_var") or node.inputs.get("inv_variance")
-    if statistics is not None and statistics.dims is not None:
-        return [axis for axis, size in enumerate(statistics.dims) if size == 1]
-    if scale is None:
-        return [1, *spatial]
-    # An adaptive norm of [batch, tokens, channels] normalizes each token.
-    if is_adaptive and x.dim() == 3:
-        return [2]
-    first_axis = 1 if is_adaptive else 0  # An adaptive norm has a scale for each entry of a batch.
-    return [axis for axis in range(first_axis, scale.dim()) if scale.shape[axis] > 1]
+    is_adaptive = call.attribute("adaptive") or kind.startswith("ADA")
+    spatial_axes = list(range(2, x.dim()))
+    if kind.startswith(("BATCHNORM", "GENSTATS")):
+        return [0, *spatial_axes]
+    if kind.startswith("INSTANCENORM"):
+        return spatial_axes
+    return _layer_norm_axes(call.node, x.dim(), scale, is_adaptive)
 
 
 def _affine(call: NodeCall, normalized: Tensor) -> Tensor:
@@ -97,7 +107,7 @@ def backward(call: NodeCall) -> dict[str, Tensor]:
     axes = _axes(call, x, scale)
     subtracts_mean = call.node.kind != "RMSNORM_BWD"
 
-    centered = x - call.tensor("mean") if subtracts_mean else x
+    centered = (x - call.tensor("mean")) if subtracts_mean else x
     normalized = centered * inverse_deviation
     grad_normalized = grad if scale is None else grad * scale
     # x also acts through the variance and the mean, so these two terms are taken off its gradient.

@@ -88,16 +88,19 @@ def _relu(call: NodeCall, x: Tensor) -> Tensor:
 
 
 def _relu_backward(call: NodeCall, grad: Tensor, x: Tensor) -> Tensor:
+    """Returns grad between the clips, 0 above them, and grad times the slope below them."""
     lower, upper, slope = _clips(call)
     above_lower_clip = torch.where(x < upper, grad, 0)
     return torch.where(x > lower, above_lower_clip, grad * slope)
 
 
 def _swish(call: NodeCall, x: Tensor) -> Tensor:
+    """Returns x * sigmoid(beta * x)."""
     return x * (call.attribute("swish_beta", default=1.0) * x).sigmoid()
 
 
 def _swish_backward(call: NodeCall, grad: Tensor, x: Tensor) -> Tensor:
+    """Returns grad times the derivative of `_swish` at x."""
     scaled = call.attribute("swish_beta", default=1.0) * x
     return grad * scaled.sigmoid() * (1 + scaled * (-scaled).sigmoid())
 
@@ -163,6 +166,7 @@ def reduction(call: NodeCall) -> dict[str, Tensor]:
     if len(shape) != x.dim() or not sizes_fit:
         raise ArgumentError(f"{call.node.name} cannot reduce {list(x.shape)} to {list(shape)}.")
     kept_axes = [axis for axis, size in enumerate(shape) if size > 1]
-    kept_axes_first = x.movedim(kept_axes, list(range(len(kept_axes))))
+    leading_axes = list(range(len(kept_axes)))
+    kept_axes_first = x.movedim(kept_axes, leading_axes)
     rows = kept_axes_first.reshape(math.prod(shape), -1)  # One for each value of the result.
     return {"OUT_0": _REDUCTIONS[mode](rows).reshape(shape)}

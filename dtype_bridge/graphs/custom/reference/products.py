@@ -18,28 +18,35 @@ EXPERT_OF_ROW = "expert of each row"  # A result that has no port, for the nodes
 
 
 def matmul(call: NodeCall) -> dict[str, Tensor]:
+    """Returns A @ B."""
     call.attribute("padding")  # Ignored: it applies only if M, N or K is overridden.
     return {"C": call.tensor("A") @ call.tensor("B")}
 
 
-def _groups(call: NodeCall, row_count: int, expert_count: int) -> list[tuple[int, slice]]:
-    """Returns the expert and the rows of each group. Group i goes to expert i % `expert_count`.
+def _group_edges(call: NodeCall, row_count: int, expert_count: int) -> list[int]:
+    """Returns the first row of each group, and then `row_count`.
 
-    The node's offsets give each group's first row, and may end with the number of rows. With 5 rows
-    and 2 experts, [0, 3] and [0, 3, 5] both give rows 0:3 to expert 0 and rows 3:5 to expert 1.
-    Raises unless the offsets cover the rows in order, with equally many groups for each expert.
+    The node's offsets may lack that last entry: with 5 rows and 2 experts, [0, 3] and [0, 3, 5]
+    both give [0, 3, 5]. Raises unless they cover the rows in order, with equally many groups for
+    each expert.
     """
-    starts = call.tensor("first_token_offset").flatten().long().tolist()
+    offsets = call.tensor("first_token_offset").flatten().long().tolist()
     # Every expert has equally many groups, so a closing offset is one more than a multiple.
-    lacks_the_end = len(starts) % expert_count == 0
-    edges = [*starts, row_count] if lacks_the_end else starts
-    has_equal_groups_per_expert = (len(edges) - 1) % expert_count == 0
+    lacks_the_end = len(offsets) % expert_count == 0
+    edges = [*offsets, row_count] if lacks_the_end else offsets
+    group_count = len(edges) - 1
     cover_the_rows = edges == sorted(edges) and edges[0] == 0 and edges[-1] == row_count
-    if not (has_equal_groups_per_expert and cover_the_rows):
+    if group_count % expert_count != 0 or not cover_the_rows:
         raise ArgumentError(
             f"The first tokens of {call.node.name} rise from 0 up to {row_count} at most, "
-            f"with one for each of {expert_count} experts, but are {starts!r:.80}."
+            f"with one for each of {expert_count} experts, but are {offsets!r:.80}."
         )
+    return edges
+
+
+def _groups(call: NodeCall, row_count: int, expert_count: int) -> list[tuple[int, slice]]:
+    """Returns the expert and the rows of each group. Group i goes to expert i % `expert_count`."""
+    edges = _group_edges(call, row_count, expert_count)
     spans = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
     return [(group % expert_count, rows) for group, rows in enumerate(spans)]
 
@@ -64,7 +71,8 @@ def experts(call: NodeCall) -> dict[str, Tensor]:
     if mode not in ("NONE", "GATHER", "SCATTER"):
         call.refuse(f"the experts' mode {mode}")
     if mode == "GATHER":
-        tokens = tokens[_checked_row_index(call, call.tensor("token_index"), len(tokens))]
+        source_rows = _checked_row_index(call, call.tensor("token_index"), len(tokens))
+        tokens = tokens[source_rows]
 
     y = tokens.new_empty(len(tokens), weights.shape[2])
     expert_of_row = torch.empty(len(tokens), dtype=torch.int64, device=y.device)
@@ -75,10 +83,10 @@ def experts(call: NodeCall) -> dict[str, Tensor]:
     if mode == "SCATTER":
         # `token_ks` is each row's rank among the top k experts of its token.
         places = call.tensor("token_index") * top_k + call.tensor("token_ks")
-        order = _checked_row_index(call, places, len(y))
+        target_rows = _checked_row_index(call, places, len(y))
         # A row to which nothing is moved stays NaN, which marks it as undefined.
-        y = torch.full_like(y, torch.nan).index_copy(0, order, y)
-        expert_of_row = expert_of_row.index_copy(0, order, expert_of_row)
+        y = torch.full_like(y, torch.nan).index_copy(0, target_rows, y)
+        expert_of_row = expert_of_row.index_copy(0, target_rows, expert_of_row)
     return {"OUT_0": y[None], EXPERT_OF_ROW: expert_of_row}
 
 
@@ -93,6 +101,17 @@ def experts_weight_gradient(call: NodeCall) -> dict[str, Tensor]:
     return {"dweight": grad_weights}
 
 
+def _torch_padding(before: Sequence[int], after: Sequence[int]) -> list[int]:
+    """Returns the padding of each axis as torch's `pad` takes it, with the last axis first.
+
+    Before [1, 2] and after [3, 4] give [2, 4, 1, 3].
+    """
+    padding = []
+    for axis_before, axis_after in zip(reversed(before), reversed(after), strict=True):
+        padding += [axis_before, axis_after]
+    return padding
+
+
 def _convolved(call: NodeCall, x: Tensor, w: Tensor) -> Tensor:
     """Returns the convolution of x by w, with the node's padding, stride, dilation and mode."""
     spatial_rank = x.dim() - 2
@@ -102,15 +121,14 @@ def _convolved(call: NodeCall, x: Tensor, w: Tensor) -> Tensor:
     dilation = call.attribute("dilation", default=[1] * spatial_rank)
     if call.attribute("convolution_mode") == "CONVOLUTION":  # torch's is a cross-correlation.
         w = w.flip(list(range(2, w.dim())))
-    # torch's `pad` takes the last axis first: before [1, 2] and after [3, 4] give [2, 4, 1, 3].
-    margins = [margin for pair in zip(before[::-1], after[::-1], strict=True) for margin in pair]
-    padded = functional.pad(x, margins)
+    padded = functional.pad(x, _torch_padding(before, after))
     convolve = getattr(functional, f"conv{spatial_rank}d")
-    # w is [out, in / groups, ...], so the channels give the number of groups.
-    return convolve(padded, w, stride=stride, dilation=dilation, groups=x.shape[1] // w.shape[1])
+    groups = x.shape[1] // w.shape[1]  # x is [batch, in, ...], and w is [out, in / groups, ...].
+    return convolve(padded, w, stride=stride, dilation=dilation, groups=groups)
 
 
 def convolution(call: NodeCall) -> dict[str, Tensor]:
+    """Returns the convolution of the image by the weight."""
     return {"Y": _convolved(call, call.tensor("image"), call.tensor("weight"))}
 
 
@@ -124,15 +142,18 @@ def _conv_gradient(
     # Autograd takes no tensor that was made in inference mode, so each is cloned outside it.
     with torch.inference_mode(False), torch.enable_grad():
         grad_y = call.tensor("loss").clone()  # cuDNN's name for the gradient of the result.
-        unknown = grad_y.new_zeros(shape, requires_grad=True)
-        operands = [unknown if known is None else known.clone() for known in (x, w)]
-        (gradient,) = torch.autograd.grad(_convolved(call, *operands), unknown, grad_y)
+        stand_in = grad_y.new_zeros(shape, requires_grad=True)
+        x = stand_in if x is None else x.clone()
+        w = stand_in if w is None else w.clone()
+        (gradient,) = torch.autograd.grad(_convolved(call, x, w), stand_in, grad_y)
         return gradient
 
 
 def data_gradient(call: NodeCall) -> dict[str, Tensor]:
+    """Returns a convolution's gradient for its input."""
     return {"DX": _conv_gradient(call, call.output_shape("DX"), x=None, w=call.tensor("filter"))}
 
 
 def weight_gradient(call: NodeCall) -> dict[str, Tensor]:
+    """Returns a convolution's gradient for its weight."""
     return {"DW": _conv_gradient(call, call.output_shape("DW"), x=call.tensor("image"), w=None)}

@@ -21,14 +21,17 @@ def reshape(call: NodeCall) -> dict[str, Tensor]:
 
 
 def sliced(call: NodeCall) -> dict[str, Tensor]:
+    """Returns the part of the input that the node's slices pick, one for each axis."""
     return {"OUT_0": call.tensor("input")[tuple(call.attribute("slices"))]}
 
 
 def transpose(call: NodeCall) -> dict[str, Tensor]:
+    """Returns the input with its axes permuted."""
     return {"OUT_0": call.tensor("input").permute(list(call.attribute("permutation")))}
 
 
 def concatenate(call: NodeCall) -> dict[str, Tensor]:
+    """Returns the inputs, joined along the node's axis."""
     call.attribute("_n_inputs")  # Marked as read and ignored: the ports give the count.
     parts = [call.tensor(port) for port in call.node.inputs]
     return {"OUT_0": torch.cat(parts, call.attribute("axis"))}
