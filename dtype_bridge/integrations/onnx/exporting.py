@@ -80,14 +80,19 @@ def _scheme_uses(model: nn.Module) -> Iterator[SchemeUse]:
             yield SchemeUse(owner, PRESETS["fp8"], is_input=True, is_static=True)
 
 
+def _compute_dtypes(model: nn.Module) -> set[torch.dtype]:
+    """Returns the dtypes in which the model's converted layers multiply."""
+    dtypes = set()
+    for layer in model.modules():
+        for name, stored in stored_weights(layer).items():
+            # A layer multiplies in its `compute=` dtype, or else in that of its unconverted weight.
+            dtypes.add(stored.entry.compute or ordinary_dtype(layer, name))
+    return dtypes
+
+
 def _opset(model: nn.Module, target: str, given: int | None) -> int:
     """Returns the opset to write. Raises if the target or the given opset cannot hold the model."""
-    # A layer multiplies in its `compute=` dtype, or else in that of its unconverted weight.
-    compute_dtypes = {
-        stored.entry.compute or ordinary_dtype(layer, name)
-        for layer in model.modules()
-        for name, stored in stored_weights(layer).items()
-    }
+    compute_dtypes = _compute_dtypes(model)
     if target == ONNX_RUNTIME and torch.bfloat16 in compute_dtypes:
         raise ArgumentError(
             "ONNX Runtime does not multiply bfloat16. Call model.float(), and leave compute= out."
@@ -105,9 +110,10 @@ def _traced(model: nn.Module, args: Any, exporter: QdqExporter, options: dict[st
     the arithmetic that decodes them into a float constant.
     """
     fixed_options = {"opset_version": exporter.opset, "dynamo": True, "optimize": True}
+    all_options = {"verbose": False, **options, **fixed_options}
     try:
         with using(exporter):
-            return torch.onnx.export(model, args, **{"verbose": False, **options, **fixed_options})
+            return torch.onnx.export(model, args, **all_options)
     except torch.onnx.OnnxExporterError as error:
         # torch wraps what is raised while it traces, and our own errors say more by themselves.
         if isinstance(error.__cause__, DTypeBridgeError):
@@ -167,7 +173,9 @@ def export(
         raise ArgumentError(f"{file} has to name a file in a folder that exists.")
     if not options.get("export_params", True):
         raise ArgumentError("The codes and scales are part of the graph, so export_params is True.")
-    exporter = QdqExporter(target, _opset(model, target, options.get("opset_version")))
+
+    opset = _opset(model, target, given=options.get("opset_version"))
+    exporter = QdqExporter(target, opset)
     saving_options = {name: options.pop(name, default) for name, default in _SAVING_OPTIONS.items()}
     # Tracing leaves a placeholder for each quantized weight, which `add_weights` replaces.
     program = _traced(model, args, exporter, options)
@@ -175,5 +183,5 @@ def export(
         # ONNX Runtime convolves in integers only if QuantizeLinear follows the Conv directly.
         integer_kernels.quantize_earlier(program.model.graph)
     add_weights(program.model.graph, model, exporter)
-    _tidy(program.model, exporter.opset)
+    _tidy(program.model, opset)
     _save(program, file, saving_options)

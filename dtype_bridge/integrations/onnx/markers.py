@@ -4,6 +4,8 @@ A marker is the placeholder node that tracing leaves for a weight. A `StoredWeig
 record of a converted weight, and its `entry.activations` is the input's scheme, or None.
 """
 
+from typing import NamedTuple
+
 import onnx_ir as ir
 from torch import nn
 
@@ -11,7 +13,7 @@ from dtype_bridge._compat.torch import own_tensors
 from dtype_bridge.integrations.onnx import integer_kernels, nodes
 from dtype_bridge.integrations.onnx.nodes import GraphEditor
 from dtype_bridge.integrations.onnx.targets import ONNX_RUNTIME, TENSORRT
-from dtype_bridge.integrations.onnx.tracing import MARKERS, QdqExporter
+from dtype_bridge.integrations.onnx.tracing import MARKERS, QdqExporter, WeightUse
 from dtype_bridge.integrations.onnx.weights import (
     OnnxWeight,
     add_dequantized,
@@ -23,8 +25,40 @@ from dtype_bridge.models.layers.weight_access import quantized_weight
 from dtype_bridge.plumbing.module_names import joined
 
 
+class _WeightOwner(NamedTuple):
+    """The layer that holds a weight, and what the weight shares with any that are tied to it."""
+
+    layer: nn.Module
+    name: str  # In the file. Tied weights take their name from the first layer.
+    has_quantized_input: bool  # Whether this layer, or one tied to it, quantizes its input.
+
+
+def _weight_owners(model: nn.Module) -> dict[int, _WeightOwner]:
+    """Returns the owner of each converted weight, by the `id` of its `StoredWeight`."""
+    # Each layer has its own `stored`, but tied weights have the same `tie_id_of(stored)`.
+    layers_and_weights: list[tuple[nn.Module, StoredWeight]] = []
+    name_by_tie_id: dict[int, str] = {}
+    tie_ids_with_quantized_input = set()
+    for layer_name, layer in model.named_modules():
+        for stored in stored_weights(layer).values():
+            layers_and_weights.append((layer, stored))
+            name_by_tie_id.setdefault(tie_id_of(stored), joined(layer_name, stored.entry.weight))
+            if stored.entry.activations is not None:
+                tie_ids_with_quantized_input.add(tie_id_of(stored))
+
+    owners = {}
+    for layer, stored in layers_and_weights:
+        tie_id = tie_id_of(stored)
+        owners[id(stored)] = _WeightOwner(
+            layer,
+            name=name_by_tie_id[tie_id],
+            has_quantized_input=tie_id in tie_ids_with_quantized_input,
+        )
+    return owners
+
+
 def _is_right_when_fused(layer: nn.Module, stored: StoredWeight, weight: OnnxWeight) -> bool:
-    """Whether ONNX Runtime may merge the weight's DequantizeLinear with its product.
+    """Returns whether ONNX Runtime may merge the weight's DequantizeLinear with its product.
 
     It may not for an 8-bit integer weight whose input is unquantized. Under a static input scale
     the merged kernel rounds the bias to int32, so it may only if that does no harm.
@@ -41,24 +75,20 @@ def _is_right_when_fused(layer: nn.Module, stored: StoredWeight, weight: OnnxWei
 
 
 def _add_for_onnx_runtime(
-    editor: GraphEditor,
-    layer: nn.Module,
-    stored: StoredWeight,
-    weight: OnnxWeight,
-    has_quantized_input: bool,
+    editor: GraphEditor, owner: _WeightOwner, stored: StoredWeight, weight: OnnxWeight
 ) -> ir.Value:
-    """Adds a weight in the form that ONNX Runtime runs rightly and fastest. Returns its values.
-
-    `has_quantized_input` is true if this layer, or one tied to it, quantizes its input.
-    """
+    """Adds a weight in the form that ONNX Runtime runs rightly and fastest. Returns its values."""
     # The editor adds its nodes in front of the weight's marker.
     marker = editor.place
     # If the weight's Conv can run on integers, this gives it an int32 bias, and returns the weight
     # with any batch norm folded in. Otherwise it returns None.
     integer_conv_weight = integer_kernels.with_integer_bias(editor, marker, weight)
-    may_fuse = integer_conv_weight is not None or _is_right_when_fused(layer, stored, weight)
-    weight = integer_conv_weight or weight
-    if has_quantized_input and not integer_kernels.cannot_saturate(marker):
+    if integer_conv_weight is None:
+        may_fuse = _is_right_when_fused(owner.layer, stored, weight)
+    else:
+        may_fuse = True
+        weight = integer_conv_weight
+    if owner.has_quantized_input and not integer_kernels.cannot_saturate(marker):
         weight = unsigned(weight)  # uint8 x int8 sums can saturate, and uint8 x uint8 ones do not.
     values = add_dequantized(editor, weight, for_tensorrt=False)
     if may_fuse:
@@ -68,30 +98,26 @@ def _add_for_onnx_runtime(
     return editor.node("Sum", values)
 
 
+def _laid_out_weight(owner: _WeightOwner, use: WeightUse) -> OnnxWeight:
+    """Returns a weight's codes and scales, transposed if the file holds it that way."""
+    quantized = quantized_weight(owner.layer, use.stored.entry.weight)
+    if use.is_transposed:
+        return onnx_weight(f"{owner.name}.T", quantized.mT)
+    return onnx_weight(owner.name, quantized)
+
+
 def add_weights(graph: ir.Graph, model: nn.Module, exporter: QdqExporter) -> None:
     """Replaces each marker with the nodes and initializers that give its weight's values."""
-    # Each layer has its own `stored`, but tied weights have the same `tie_id_of(stored)`.
-    layer_by_stored_id: dict[int, nn.Module] = {}
-    name_by_tie_id: dict[int, str] = {}  # Tied weights take their name from the first layer.
-    tie_ids_with_quantized_input = set()
-    for name, layer in model.named_modules():
-        for stored in stored_weights(layer).values():
-            layer_by_stored_id[id(stored)] = layer
-            name_by_tie_id.setdefault(tie_id_of(stored), joined(name, stored.entry.weight))
-            if stored.entry.activations is not None:
-                tie_ids_with_quantized_input.add(tie_id_of(stored))
-    # With the layers indexed, each marker is replaced in turn.
-    for marker in [node for node in graph.all_nodes() if node.domain == MARKERS]:
+    owners = _weight_owners(model)
+    markers = [node for node in graph.all_nodes() if node.domain == MARKERS]
+    for marker in markers:
         # A marker holds its index in the exporter's list of weights.
-        stored, is_transposed = exporter.weights[marker.attributes["number"].as_int()]
-        layer = layer_by_stored_id[id(stored)]
-        name = name_by_tie_id[tie_id_of(stored)]
-        q = quantized_weight(layer, stored.entry.weight)
-        weight = onnx_weight(f"{name}.T", q.mT) if is_transposed else onnx_weight(name, q)
+        use = exporter.weights[marker.attributes["number"].as_int()]
+        owner = owners[id(use.stored)]
+        weight = _laid_out_weight(owner, use)
         editor = GraphEditor(graph, marker)
         if exporter.target == ONNX_RUNTIME:
-            has_quantized_input = tie_id_of(stored) in tie_ids_with_quantized_input
-            values = _add_for_onnx_runtime(editor, layer, stored, weight, has_quantized_input)
+            values = _add_for_onnx_runtime(editor, owner, use.stored, weight)
         else:
             values = add_dequantized(editor, weight, for_tensorrt=exporter.target == TENSORRT)
         values.type = marker.outputs[0].type

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 
 class GraphEditor:
-    """Adds nodes in front of one that is there."""
+    """Adds initializers to the graph `root`, and nodes in front of the node `place`."""
 
     def __init__(self, root: ir.Graph, place: ir.Node) -> None:
         self.root = root
@@ -62,7 +62,9 @@ def replace(node: ir.Node, value: ir.Value) -> None:
     """Removes a node with one output, whose readers then read `value`."""
     (old,) = node.outputs
     if old.is_graph_output():
-        value.name, value.type, value.shape = old.name, old.type, old.shape
+        value.name = old.name
+        value.type = old.type
+        value.shape = old.shape
     old.replace_all_uses_with(value, replace_graph_outputs=True)
     assert node.graph is not None
     node.graph.remove(node, safe=True)

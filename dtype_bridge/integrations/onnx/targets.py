@@ -53,7 +53,7 @@ def target_named(given: object) -> str:
 
 
 def _has_blocks(scheme: Scheme) -> bool:
-    """Returns whether it has other scales than one for the tensor or one for each row."""
+    """Returns whether a scheme's scales are neither one for the tensor nor one for each row."""
     return scheme.block not in ((), (-1,))
 
 
@@ -63,12 +63,13 @@ def _opset_for(use: SchemeUse) -> int | None:
     An input's scales are found and applied in float32.
     """
     scheme = use.scheme
-    opsets = [_OPSETS.get(format_of(each).name) for each in (scheme.element, scheme.scale)]
-    if None in opsets:
+    for_codes = _OPSETS.get(format_of(scheme.element).name)
+    for_scales = _OPSETS.get(format_of(scheme.scale).name)
+    if for_codes is None or for_scales is None:
         return None
     has_blocks = _has_blocks(scheme) or use.has_groups
     for_layout = _OPSET_FOR_BLOCKS if has_blocks else LOWEST_OPSET
-    return max(*filter(None, opsets), for_layout)  # The filter is only for the type checker.
+    return max(for_codes, for_scales, for_layout)
 
 
 def _runs_in_tensorrt(use: SchemeUse) -> bool:
@@ -82,16 +83,21 @@ def _runs_in_tensorrt(use: SchemeUse) -> bool:
     return (is_int4 or scheme in _TENSORRT_WEIGHTS) and not use.has_groups
 
 
+def _runs_in(target: str, use: SchemeUse, opset: int) -> bool:
+    """Returns whether the target runs this use of a scheme, which needs `opset`."""
+    if target == ONNX_RUNTIME:
+        return opset <= _NEWEST_IN_ONNX_RUNTIME
+    if target == TENSORRT:
+        return _runs_in_tensorrt(use)
+    return True
+
+
 def lowest_opset(uses: Iterable[SchemeUse], target: str) -> int:
     """Returns the lowest opset that holds all the uses. Raises if the target cannot run one."""
     lowest = LOWEST_OPSET
     for use in uses:
         opset = _opset_for(use)
-        if (
-            opset is None
-            or (target == ONNX_RUNTIME and opset > _NEWEST_IN_ONNX_RUNTIME)
-            or (target == TENSORRT and not _runs_in_tensorrt(use))
-        ):
+        if opset is None or not _runs_in(target, use, opset):
             role = "inputs" if use.is_input else "weights"
             raise ArgumentError(
                 f"{use.owner} has {role} in {use.scheme}, which the target {target!r} cannot run. "

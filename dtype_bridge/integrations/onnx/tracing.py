@@ -25,6 +25,8 @@ _FLOAT = 1  # ONNX's number for float32.
 
 
 class WeightUse(NamedTuple):
+    """The weight that one marker stands for."""
+
     stored: StoredWeight
     is_transposed: bool  # Whether the file holds the transpose of the layer's matrix.
 
@@ -58,22 +60,29 @@ class QdqExporter(Exporter):
             operator, inputs, dict(attributes), dtype=dtype, shape=shape, version=version
         )
 
+    def _stores_in_first(self, stored: StoredWeight, in_first: bool) -> bool:
+        """Returns whether the file holds an [out, in] matrix as [in, out].
+
+        It does if the caller asks for that with `in_first`, and also if the weight is tied, so that
+        all its users read one copy. For TensorRT, a matrix always stays as torch holds it.
+        """
+        if self.target == TENSORRT:
+            return False
+        return in_first or stored.tie.is_shared
+
     def weight(self, stored: StoredWeight, tensors: Mapping[str, Tensor], in_first: bool) -> Tensor:
         """Returns the float32 weight as the output of a placeholder node, a marker.
 
         `stored` is the layer's record of the weight, and `tensors` are the layer's own, by name.
         With `in_first`, a matrix is returned as [in, out].
 
-        `markers.add_weights` later replaces the marker with the codes and a DequantizeLinear. The
-        file stores a matrix as [in, out] if `in_first` is set, and also if it is tied, so that all
-        its users read one copy. For TensorRT, it is always stored as torch holds it.
+        `markers.add_weights` later replaces the marker with the codes and a DequantizeLinear.
         """
         entry = stored.entry
         # torch's Linear holds [out, in]. `held_shape` is the shape in which it was quantized.
         is_out_first = len(entry.shape) == 2 and entry.in_axis == 1
         caller_wants_transpose = is_out_first and in_first
-        is_read_in_first = in_first or stored.tie.is_shared
-        file_has_transpose = is_out_first and is_read_in_first and self.target != TENSORRT
+        file_has_transpose = is_out_first and self._stores_in_first(stored, in_first)
         self.weights.append(WeightUse(stored, file_has_transpose))
         shape = entry.held_shape[::-1] if file_has_transpose else entry.held_shape
         # The marker's input is an empty Parameter of the layer, which only gives it a device.
@@ -94,21 +103,29 @@ class QdqExporter(Exporter):
             # float type. Dividing by the scale in a node of its own keeps the two apart.
             return self.nearest(x / fixed.scale, element) * fixed.scale
         one = torch.ones((), dtype=torch.float32, device=x.device)
-        scale, zero_point = fixed or FixedScale(one)
-        zero_point = one * 0 if zero_point is None else zero_point
+        scale = one if fixed is None else fixed.scale
+        given_zero_point = None if fixed is None else fixed.zero_point
+        zero_point = one * 0 if given_zero_point is None else given_zero_point
+        if element.bits == 8:
+            return self._nearest_in_8_bits(x, element, scale, zero_point)
+        # Other widths are written with no zero point, so `output_dtype` names their type.
+        code_type = _onnx_type(element.name)
+        if given_zero_point is not None:
+            raise ArgumentError(f"An input in {element.name} cannot have a zero point in ONNX.")
+        codes = self._node("QuantizeLinear", [x, scale], code_type, x.shape, output_dtype=code_type)
+        return self._node("DequantizeLinear", [codes, scale], _FLOAT, x.shape)
+
+    def _nearest_in_8_bits(
+        self, x: Tensor, element: Format, scale: Tensor, zero_point: Tensor
+    ) -> Tensor:
+        """Writes `nearest`'s two nodes with a zero point, whose dtype sets that of the codes."""
         if self.target == ONNX_RUNTIME and element.name == "int8":  # Its kernels take uint8.
             element = format_of("uint8")
             zero_point = zero_point + 128
         code_type = _onnx_type(element.name)
-        if element.bits == 8:  # The zero point's dtype sets that of the codes.
-            typed_zero_point = zero_point.to(library_type(element.name, "torch"))
-            codes = self._node("QuantizeLinear", [x, scale, typed_zero_point], code_type, x.shape)
-            return self._node("DequantizeLinear", [codes, scale, typed_zero_point], _FLOAT, x.shape)
-        # Other widths are written with no zero point, so `output_dtype` names their type.
-        if fixed is not None and fixed.zero_point is not None:
-            raise ArgumentError(f"An input in {element.name} cannot have a zero point in ONNX.")
-        codes = self._node("QuantizeLinear", [x, scale], code_type, x.shape, output_dtype=code_type)
-        return self._node("DequantizeLinear", [codes, scale], _FLOAT, x.shape)
+        typed_zero_point = zero_point.to(library_type(element.name, "torch"))
+        codes = self._node("QuantizeLinear", [x, scale, typed_zero_point], code_type, x.shape)
+        return self._node("DequantizeLinear", [codes, scale, typed_zero_point], _FLOAT, x.shape)
 
     def in_own_nodes(
         self, x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None

@@ -24,13 +24,13 @@ _E8M0 = np.dtype(library_type("e8m0", "numpy"))
 class OnnxWeight:
     """Arrays of ml_dtypes' types, laid out as DequantizeLinear reads them."""
 
-    name: str
-    codes_name: str
+    name: str  # The initializers of the scales and zero points are named after it.
+    codes_name: str  # Weights that differ only in their scales have the same, and share the codes.
     codes: Array
     scales: Array
     zero_points: Array | None
     global_scale: Array | None
-    attributes: dict[str, int]
+    attributes: dict[str, int]  # DequantizeLinear's.
 
 
 def _array(tensor: Tensor, dtype: object) -> Array:
@@ -44,8 +44,10 @@ def _codes(q: QuantizedTensor) -> Tensor:
     packed_axis = axes_of(q.axis)[-1]
     if bits == 8:
         return q.data
-    rows = unpack(as_bytes(q.data).movedim(packed_axis, -1).contiguous(), bits)
-    return rows[..., : q.shape[packed_axis]].movedim(-1, packed_axis)
+    packed_rows = as_bytes(q.data).movedim(packed_axis, -1).contiguous()
+    padded_rows = unpack(packed_rows, bits)
+    rows = padded_rows[..., : q.shape[packed_axis]]
+    return rows.movedim(-1, packed_axis)
 
 
 def _dequantize_attributes(q: QuantizedTensor) -> dict[str, int]:
@@ -68,34 +70,38 @@ def _dequantize_attributes(q: QuantizedTensor) -> dict[str, int]:
     return {"axis": block_axis, "block_size": block_size}
 
 
+def _laid_out(grid: Array, q: QuantizedTensor, attributes: dict[str, int]) -> Array:
+    """Returns q's scales or zero points as a scalar, a vector, or blocks along a single axis.
+
+    `attributes` are DequantizeLinear's, and say which. ONNX has no blocks that span two axes. So
+    those of 128 x 128 become 1 x 128, by repeating each row of the grid 128 times.
+    """
+    if not attributes:
+        return grid.reshape(())
+    if "block_size" not in attributes:
+        return grid.reshape(-1)
+    for axis, extent in enumerate(shapes.block_extents_of(q)):
+        if axis != attributes["axis"] and extent != 1:
+            size = q.shape[axis]
+            values_per_scale = size if extent == -1 else extent  # -1 is the whole axis.
+            block_of_value = np.arange(size) // values_per_scale
+            grid = grid.take(block_of_value, axis)
+    return grid
+
+
 def onnx_weight(name: str, q: QuantizedTensor) -> OnnxWeight:
     """Lays a weight out for DequantizeLinear: one scale, one along an axis, or blocks along one."""
     q = shapes.with_plain_scales(q)  # Its scales are then not swizzled.
     attributes = _dequantize_attributes(q)
-
-    def laid_out(grid: Array) -> Array:
-        """Returns scales or zero points as a scalar, a vector, or blocks along a single axis.
-
-        ONNX has no blocks that span two axes. So those of 128 x 128 become 1 x 128, by repeating
-        each row of the grid 128 times.
-        """
-        if "block_size" not in attributes:
-            # With an "axis" they are a vector, and with no attributes a scalar.
-            return grid.reshape([-1] if attributes else [])
-        for axis, extent in enumerate(shapes.block_extents_of(q)):
-            if axis != attributes["axis"] and extent != 1:
-                size = q.shape[axis]
-                values_per_scale = size if extent == -1 else extent  # -1 is the whole axis.
-                grid = grid.take(np.arange(size) // values_per_scale, axis)
-        return grid
-
-    element = q.scheme.element
+    zero_points = None
+    if q.zero_point is not None:
+        zero_points = _laid_out(_array(q.zero_point, q.scheme.element), q, attributes)
     return OnnxWeight(
         name=name,
         codes_name=name,
-        codes=_array(_codes(q), element),
-        scales=laid_out(_array(q.scale, q.scheme.scale)),
-        zero_points=None if q.zero_point is None else laid_out(_array(q.zero_point, element)),
+        codes=_array(_codes(q), q.scheme.element),
+        scales=_laid_out(_array(q.scale, q.scheme.scale), q, attributes),
+        zero_points=zero_points,
         global_scale=None if q.global_scale is None else _array(q.global_scale, torch.float32),
         attributes=attributes,
     )
@@ -121,31 +127,33 @@ def unsigned(weight: OnnxWeight) -> OnnxWeight:
     )
 
 
-def add_dequantized(editor: GraphEditor, weight: OnnxWeight, for_tensorrt: bool) -> ir.Value:
-    """Adds the weight's initializers and DequantizeLinear nodes, and returns its values.
+def _add_scales(editor: GraphEditor, weight: OnnxWeight) -> ir.Value:
+    """Adds the weight's scales, and returns them in a type that DequantizeLinear takes.
 
     Scales in float32 or E8M0 are read as they are. Others, such as NVFP4's E4M3, first go through
-    a DequantizeLinear of their own, by the global scale. TensorRT has its own node for E8M0 scales,
-    which takes them as bytes.
+    a DequantizeLinear of their own, by the global scale.
     """
-    name = weight.name
+    scales = editor.constant(f"{weight.name}.scales", weight.scales)
+    if weight.scales.dtype in (np.float32, _E8M0):
+        return scales
+    global_scale = weight.global_scale
+    if global_scale is None:
+        global_scale = np.ones((), np.float32)
+    scale_of_scales = editor.constant(f"{weight.name}.global_scale", global_scale)
+    return editor.node("DequantizeLinear", scales, scale_of_scales)
+
+
+def add_dequantized(editor: GraphEditor, weight: OnnxWeight, for_tensorrt: bool) -> ir.Value:
+    """Adds the weight's initializers and DequantizeLinear nodes, and returns its values."""
     attributes = weight.attributes
     codes = editor.constant(f"{weight.codes_name}.codes", weight.codes)
     if weight.scales.dtype == _E8M0:
         # By default the result would have the type of the scales.
         attributes = attributes | {"output_dtype": int(ir.DataType.FLOAT)}
-        if for_tensorrt:
-            scale_bits = editor.constant(f"{name}.scales", weight.scales.view(np.uint8))
+        if for_tensorrt:  # It has its own node for E8M0 scales, which takes them as bytes.
+            scale_bits = editor.constant(f"{weight.name}.scales", weight.scales.view(np.uint8))
             return editor.node("trt::TRT_MXFP8DequantizeLinear", codes, scale_bits, **attributes)
-    scales = editor.constant(f"{name}.scales", weight.scales)
-    scales_need_dequantizing = weight.scales.dtype not in (np.float32, _E8M0)
-    if scales_need_dequantizing:
-        global_scale = (
-            np.ones((), np.float32) if weight.global_scale is None else weight.global_scale
-        )
-        scale_of_scales = editor.constant(f"{name}.global_scale", global_scale)
-        scales = editor.node("DequantizeLinear", scales, scale_of_scales)
-    inputs = [codes, scales]
+    inputs = [codes, _add_scales(editor, weight)]
     if weight.zero_points is not None:
-        inputs.append(editor.constant(f"{name}.zero_points", weight.zero_points))
+        inputs.append(editor.constant(f"{weight.name}.zero_points", weight.zero_points))
     return editor.node("DequantizeLinear", *inputs, **attributes)

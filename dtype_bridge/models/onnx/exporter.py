@@ -6,7 +6,7 @@ which every runtime gets right. `integrations.onnx` has the subclass that writes
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -71,6 +71,25 @@ def _check_is_plain(scheme: Scheme) -> None:
         raise ArgumentError(f"torch.onnx.export cannot write {scheme}. {_USE_OURS}")
 
 
+def _in_weight_order(held: Tensor, stored: StoredWeight) -> Tensor:
+    """Returns a layer's codes, scales or zero points, permuted to the weight's axis order."""
+    if held.dim() == 0:
+        return held
+    return held.permute(inverse(stored.order))
+
+
+def _for_each_value(grid: Tensor, shape: Sequence[int], extents: Sequence[int]) -> Tensor:
+    """Repeats each block's scale or zero point, so that it broadcasts to a weight of `shape`.
+
+    `extents` says how many values share a scale along each axis.
+    """
+    for axis, extent in enumerate(extents):
+        if extent > 1:
+            block_of_value = torch.arange(shape[axis], device=grid.device) // extent
+            grid = grid.index_select(axis, block_of_value)
+    return grid
+
+
 class Exporter:
     """Writes weights and roundings in plain arithmetic."""
 
@@ -85,27 +104,18 @@ class Exporter:
         assert names is not None and isinstance(entry.scheme, Scheme)
         _check_is_plain(entry.scheme)
         element = format_of(entry.scheme.element)
-        # How many values share a scale along each axis.
-        extents = block_extents(entry.held_shape, entry.scheme, stored.axis, batch_dims=0)
+        shape = entry.held_shape
+        extents = block_extents(shape, entry.scheme, stored.axis, batch_dims=0)
 
-        def unpermuted(name: str) -> Tensor:
-            """Returns the codes, scales or zero points, permuted to the weight's axis order."""
-            held = tensors[name]
-            return held.permute(inverse(stored.order)) if held.dim() else held
-
-        def for_each_value(grid: Tensor) -> Tensor:
-            """Repeats each block's scale or zero point, so that it broadcasts to the values."""
-            for axis, extent in enumerate(extents):
-                if extent > 1:
-                    block_index = torch.arange(entry.held_shape[axis], device=grid.device) // extent
-                    grid = grid.index_select(axis, block_index)
-            return grid
-
-        values = values_of_bytes(unpermuted(names.data), element)
+        codes = _in_weight_order(tensors[names.data], stored)
+        values = values_of_bytes(codes, element)
         if names.zero_point is not None:
-            values = values - for_each_value(values_of_bytes(unpermuted(names.zero_point), element))
-        scales = float_from_bits(unpermuted(names.scale))  # A layer holds their bits as int32.
-        values = values * for_each_value(scales)
+            zero_point_codes = _in_weight_order(tensors[names.zero_point], stored)
+            zero_points = values_of_bytes(zero_point_codes, element)
+            values = values - _for_each_value(zero_points, shape, extents)
+        scale_bits = _in_weight_order(tensors[names.scale], stored)  # A layer holds them as int32.
+        scales = float_from_bits(scale_bits)
+        values = values * _for_each_value(scales, shape, extents)
         is_out_by_in = entry.in_axis == 1
         return values.T if in_first and is_out_by_in else values
 
@@ -153,10 +163,12 @@ def _is_onnx_at_work() -> bool:
 
 
 def is_exporting_to_onnx() -> bool:
+    """Returns whether torch.onnx.export is tracing the caller."""
     return is_exporting() and _is_onnx_at_work()
 
 
 def current() -> Exporter:
+    """Returns the exporter that `using` has chosen, or else the plain one."""
     return _chosen.get()
 
 

@@ -25,6 +25,7 @@ class ScaledRows(NamedTuple):
 
 
 def _one_if_zero(scale: Tensor) -> Tensor:
+    """Returns the scale, with 1 where it is not positive, so that it can be divided by."""
     return torch.where(scale > 0, scale, 1.0)
 
 
@@ -77,10 +78,11 @@ def _quantized_along(
     # Here, as in NVFP4, the scales are themselves rounded to a small float, under the global scale.
     # The clamp keeps a block of zeros from being divided by 0.
     global_scale = x.new_ones(()) if fixed is None else fixed.scale
-    scales = nearest(exact_scales / global_scale, scale_format).clamp(
-        min=scale_format.smallest_subnormal
-    )
-    return ScaledRows(nearest(x * (1 / global_scale / scales), element), scales * global_scale)
+    block_scales = nearest(exact_scales / global_scale, scale_format)
+    block_scales = block_scales.clamp(min=scale_format.smallest_subnormal)
+    inverse_scales = 1 / global_scale / block_scales
+    codes = nearest(x * inverse_scales, element)
+    return ScaledRows(codes, block_scales * global_scale)
 
 
 def has_scaled_rows(scheme: Scheme) -> bool:
@@ -89,7 +91,8 @@ def has_scaled_rows(scheme: Scheme) -> bool:
 
 
 def scaled_rows(x: Tensor, scheme: Scheme) -> ScaledRows:
-    return _quantized_along(x.float(), scheme, (-1,), None)
+    """Quantizes x with one scale for each row, along its last axis."""
+    return _quantized_along(x.float(), scheme, axes=(-1,), fixed=None)
 
 
 def _rounded_in_blocks(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None) -> Tensor:
@@ -105,10 +108,12 @@ def _rounded_in_blocks(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale 
     rows = x.movedim(block_axis, -1)
     size = rows.shape[-1]
     # [..., size] is padded with zeros to whole blocks, and becomes [..., blocks, block].
-    blocks = functional.pad(rows, (0, -size % block)).unflatten(-1, (-1, block))
+    padded_rows = functional.pad(rows, (0, -size % block))
+    blocks = padded_rows.unflatten(-1, (-1, block))
     codes, scales = _quantized_along(blocks, scheme, (-1,), fixed)
-    # The values are joined into rows again, and lose the padding.
-    return (codes * scales).flatten(-2)[..., :size].movedim(-1, block_axis)
+    rounded_rows = (codes * scales).flatten(-2)
+    without_padding = rounded_rows[..., :size]
+    return without_padding.movedim(-1, block_axis)
 
 
 def rounded(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None) -> Tensor:
