@@ -116,6 +116,7 @@ def _backend(tensor: Tensor) -> KernelBackend:
 
 
 def uses_triton(tensor: Tensor) -> bool:
+    """Whether this tensor's jobs go to the Triton kernels."""
     return _backend(tensor) not in (cpu, reference)
 
 

@@ -66,7 +66,7 @@ def to_float32(x: Tensor) -> Tensor:
     return (toward_zero | is_inexact).view(torch.float32)
 
 
-def _nearest_unsigned_codes(magnitude: Tensor, record: Format) -> Tensor:
+def _nearest_unsigned_codes(magnitude_bits: Tensor, record: Format) -> Tensor:
     """Rounds float32 magnitudes, given as int32 bits, and returns their codes without a sign.
 
     A magnitude that overflows the format gives a code above `max_code`, for the caller to clamp.
@@ -74,24 +74,24 @@ def _nearest_unsigned_codes(magnitude: Tensor, record: Format) -> Tensor:
     min_normal_bits = float_bits(record.smallest_normal)
     dropped_bits = 23 - record.mantissa_bits
     # Anything larger overflows too, and the clamp keeps the sums below in range.
-    magnitude = magnitude.clamp(max=float_bits(2 * record.max))
+    magnitude_bits = magnitude_bits.clamp(max=float_bits(2 * record.max))
     # The power of two at or below the magnitude. Subnormals take that of the smallest normal value,
     # whose spacing they have.
-    exponent_bits = (magnitude & INFINITY).clamp(min=min_normal_bits)
+    exponent_bits = (magnitude_bits & INFINITY).clamp(min=min_normal_bits)
     # Float addition does the rounding. `rounder` is the power of two at which float32 values are as
     # far apart as the format's are at this magnitude. So the sum is `rounder` plus a whole number
     # of those steps, and subtracting the bits of the two gives that number.
     rounder = exponent_bits + (dropped_bits << 23)
-    rounded_sum = magnitude.view(torch.float32) + rounder.view(torch.float32)
+    rounded_sum = magnitude_bits.view(torch.float32) + rounder.view(torch.float32)
     steps = rounded_sum.view(torch.int32) - rounder
     # Each binade above the lowest adds one to the code's exponent field.
     return steps + ((exponent_bits - min_normal_bits) >> dropped_bits)
 
 
-def _power_of_two_codes(magnitude: Tensor, record: Format) -> Tensor:
+def _power_of_two_codes(magnitude_bits: Tensor, record: Format) -> Tensor:
     """Rounds float32 magnitudes, given as int32 bits, up to powers of two. Returns E8M0 codes."""
-    exponent_above = (magnitude + 0x7FFFFF) >> 23  # Any bit of the mantissa carries.
-    return exponent_above.masked_fill(magnitude <= float_bits(record.smallest_normal), 0)
+    exponent_above = (magnitude_bits + 0x7FFFFF) >> 23  # Any bit of the mantissa carries.
+    return exponent_above.masked_fill(magnitude_bits <= float_bits(record.smallest_normal), 0)
 
 
 def encode(
@@ -109,11 +109,11 @@ def encode(
         return nearest.clamp(record.min, record.max).int() & (2**record.bits - 1)
     bits = x.view(torch.int32)
     # The mask drops the sign. NaN passes as infinity, and gets its own code at the end.
-    magnitude = (bits & 0x7FFFFFFF).clamp(max=INFINITY)
+    magnitude_bits = (bits & 0x7FFFFFFF).clamp(max=INFINITY)
     if record.has_zero:
-        codes = _nearest_unsigned_codes(magnitude, record)
+        codes = _nearest_unsigned_codes(magnitude_bits, record)
     else:
-        codes = _power_of_two_codes(magnitude, record)
+        codes = _power_of_two_codes(magnitude_bits, record)
     codes = codes.clamp(max=overflow_code(record, saturate))
     if record.is_signed:
         # In a format with no -0, a sign on code 0 would make it NaN.
@@ -123,6 +123,19 @@ def encode(
     return codes.masked_fill(x.isnan(), nan_code(record))
 
 
+def _finite_magnitudes(unsigned_codes: Tensor, record: Format) -> Tensor:
+    """Returns the float32 values of float codes without their sign, as if all were finite."""
+    # A normal code becomes a float32 if its fields move to float32's places and take its bias.
+    bias_difference = (127 - record.bias) << 23
+    normal_bits = (unsigned_codes << (23 - record.mantissa_bits)) + bias_difference
+    normal = normal_bits.view(torch.float32)
+    if not record.has_zero:  # Code 0 is 2^-127, which is subnormal in float32.
+        return normal.clamp(min=record.smallest_normal)
+    is_normal = (unsigned_codes >> record.mantissa_bits) > 0
+    subnormal = unsigned_codes.float() * record.smallest_subnormal
+    return torch.where(is_normal, normal, subnormal)
+
+
 def decode(codes: Tensor, record: Format) -> Tensor:
     """Returns the float32 values of codes. Bits above the format's own are ignored."""
     codes = codes.int() & (2**record.bits - 1)
@@ -130,21 +143,13 @@ def decode(codes: Tensor, record: Format) -> Tensor:
     if record.kind == "int":
         # This extends the sign: in 4 bits, 0xF gives 7 - 8 = -1.
         return ((codes ^ sign) - sign).float()
-    magnitude = codes & magnitude_mask(record)
-    # A normal code becomes a float32 if its fields move to float32's places and take its bias.
-    bias_difference = (127 - record.bias) << 23
-    normal_bits = (magnitude << (23 - record.mantissa_bits)) + bias_difference
-    normal = normal_bits.view(torch.float32)
-    if record.has_zero:
-        is_normal = (magnitude >> record.mantissa_bits) > 0
-        value = torch.where(is_normal, normal, magnitude.float() * record.smallest_subnormal)
-    else:  # Code 0 is 2^-127, which is subnormal in float32.
-        value = normal.clamp(min=record.smallest_normal)
+    unsigned_codes = codes & magnitude_mask(record)
+    value = _finite_magnitudes(unsigned_codes, record)
     # If there is an infinity, its code follows the largest finite one. Higher codes are NaN.
-    is_infinite = (magnitude == max_code(record) + 1) & record.has_infinity
+    is_infinite = (unsigned_codes == max_code(record) + 1) & record.has_infinity
     value = value.masked_fill(is_infinite, math.inf)
     value = torch.where((codes & sign) > 0, -value, value)
-    is_past_finite = (magnitude > max_code(record)) & ~is_infinite
+    is_past_finite = (unsigned_codes > max_code(record)) & ~is_infinite
     # An fnuz format keeps its NaN in the code that would be -0, which needs the second test.
     is_nan = is_past_finite | (codes == nan_code(record))
     return value.masked_fill(is_nan & record.has_nan, math.nan)

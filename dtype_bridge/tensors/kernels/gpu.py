@@ -56,6 +56,14 @@ class _PieceShape(NamedTuple):
         return next_power_of_two(self.height) * next_power_of_two(self.width)
 
 
+class _FirstPass(NamedTuple):
+    """A launch of `measure`, and what the kernel that follows it needs to read its results."""
+
+    launch: Launch
+    partial_ranges: Tensor  # It is empty until the launch has run.
+    programs_per_range: int
+
+
 def _has_padded_scales(job: Job) -> bool:
     """Returns whether the grid of scales falls short of whole swizzled tiles."""
     grid = ceil_div(job.rows, job.block_rows), ceil_div(job.columns, job.block_columns)
@@ -106,6 +114,7 @@ def _piece_for(job: Job) -> _PieceShape | None:
 
 
 def _count_pieces(job: Job, height: int, width: int) -> int:
+    """Returns how many pieces of this shape cover the job's matrices."""
     return job.batch * ceil_div(job.rows, height) * ceil_div(job.columns, width)
 
 
@@ -114,9 +123,10 @@ def _is_flat(job: Job, piece: _PieceShape) -> bool:
 
     For that, a block is one row high, a power of two wide, and divides the rows evenly.
     """
-    block = min(job.block_rows, job.rows), min(job.block_columns, job.columns)
+    block_height = min(job.block_rows, job.rows)
+    block_width = min(job.block_columns, job.columns)
     # `piece.size` is rounded up to powers of two, so it equals the width only if that is one.
-    is_unpadded_run = block == (1, piece.size)
+    is_unpadded_run = block_height == 1 and block_width == piece.size
     if not is_unpadded_run or job.columns % piece.size:
         return False
     if not job.swizzled:
@@ -128,6 +138,33 @@ def _is_flat(job: Job, piece: _PieceShape) -> bool:
     return tiles_stay_in_matrix and _count_pieces(job, piece.height, piece.width) < most_scales
 
 
+def _can_run(job: Job, piece: _PieceShape) -> bool:
+    """Returns whether the kernel can do a job in pieces of this shape."""
+    if piece.width % pack_size(job.bits):  # Two pieces must not share a byte.
+        return False
+    piece_count = _count_pieces(job, piece.height, piece.width)
+    return max(piece_count, job.rows) < 2**31 - _TILE  # The kernel counts both with 32 bits.
+
+
+def _gains_from_runs(job: Job, piece: _PieceShape) -> bool:
+    """Returns whether each thread of a flat kernel should load 16 or 32 adjacent values.
+
+    Fewer threads then share the work on a block's scale. 8-bit codes with 8-bit scales do not need
+    that.
+    """
+    is_packed = pack_size(job.bits) > 1
+    has_float32_scales = FORMATS[job.scale].bits == 32
+    return 16 <= piece.size <= 128 and (is_packed or has_float32_scales)
+
+
+def _pieces_per_program(job: Job, piece: _PieceShape) -> int:
+    """Returns how many pieces one program takes."""
+    # Rows that are not aligned are loaded one value at a time, with an address for each.
+    has_aligned_rows = job.columns % 16 == 0
+    values_per_program = _TILE if has_aligned_rows else _TILE // 4
+    return max(values_per_program // piece.size, 1)
+
+
 @functools.lru_cache(maxsize=1024)
 def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | None:
     """Returns what a job's kernel is specialised on, or None if it is left to torch operations.
@@ -135,42 +172,30 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
     `dtype` is that of the unquantized values, and `convert` is the PTX of the GPU's own conversion
     to the element, or "" to convert in software.
     """
+    piece = _piece_for(job)
+    if piece is None or not _can_run(job, piece):
+        return None
     element = FORMATS[job.element]
     scale_format = FORMATS[job.scale]
     codes_per_pack = pack_size(job.bits)
-    piece = _piece_for(job)
-    if piece is None or piece.width % codes_per_pack:  # Two pieces must not share a byte.
-        return None
-    piece_count = _count_pieces(job, piece.height, piece.width)
-    if max(piece_count, job.rows) >= 2**31 - _TILE:  # The kernel counts both with 32 bits.
-        return None
-    # A flat tensor is one long run of equal blocks, with no ragged ends.
-    flat = _is_flat(job, piece)
-    has_float32_scales = scale_format.bits == 32
-    # With `in_runs`, each thread loads 16 or 32 adjacent values, so fewer threads share the work on
-    # a block's scale. 8-bit codes with 8-bit scales do not need it.
-    in_runs = flat and 16 <= piece.size <= 128 and (codes_per_pack > 1 or has_float32_scales)
-    has_aligned_rows = job.columns % 16 == 0
-    # Rows that are not aligned are loaded one value at a time, with an address for each.
-    tile_size = _TILE if has_aligned_rows else _TILE // 4
+    is_flat = _is_flat(job, piece)
+    largest_output = min(torch.finfo(dtype).max, FORMATS["float32"].max)
     return QuantizeConfig(
         element=codec_of(element, job.saturate),
-        scale=None if has_float32_scales else codec_of(scale_format),
+        scale=None if scale_format.bits == 32 else codec_of(scale_format),
         rule=job.rule,
-        # The steps of an affine range that stay unused, so that nothing clips.
         spare=spare_steps(element, job.rule),
         swizzled=job.swizzled,
         pads_scales=job.swizzled and job.rule != "given" and _has_padded_scales(job),
         find_global=job.find_global,
         measured=piece.is_measured,
-        flat=flat,
-        in_runs=in_runs,
-        whole_vectors=has_aligned_rows and piece.width % 16 == 0,
+        flat=is_flat,
+        in_runs=is_flat and _gains_from_runs(job, piece),
+        whole_vectors=job.columns % 16 == 0 and piece.width % 16 == 0,
         convert=convert,
         # The global scale is the tensor's largest magnitude over this.
         reach=float(element.max * scale_format.max) if job.find_global else 1.0,
-        # Dequantized values saturate here.
-        limit=float_bits(min(torch.finfo(dtype).max, FORMATS["float32"].max)),
+        limit=float_bits(largest_output),  # Dequantized values saturate here.
         bits=job.bits,
         pack=codes_per_pack,
         pack_bytes=packed_bytes(codes_per_pack, job.bits),
@@ -178,15 +203,14 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
         width=piece.width,
         span=next_power_of_two(piece.width),
         size=piece.size,
-        pieces=max(tile_size // piece.size, 1),
+        pieces=_pieces_per_program(job, piece),
     )
 
 
-def _measure_launch(values: Tensor, job: Job, signed: bool) -> tuple[Launch, Tensor, int]:
+def _first_pass(values: Tensor, job: Job, signed: bool) -> _FirstPass:
     """Prepares the launch that finds the range of each block, or for a global scale the tensor's.
 
-    Several programs share the work on one range. Returns the launch, the empty tensor for their
-    partial results, and how many they are. With `signed`, the largest negative and positive
+    Several programs share the work on one range. With `signed`, the largest negative and positive
     magnitudes are found separately.
     """
     # A block that is measured always consists of whole rows.
@@ -194,15 +218,22 @@ def _measure_launch(values: Tensor, job: Job, signed: bool) -> tuple[Launch, Ten
     values_per_range = values.numel() if job.find_global else block_size
     range_count = values.numel() // values_per_range
     programs_per_range = min(ceil_div(values_per_range, LARGEST_BLOCK), MOST_MEASURERS.value)
+    program_count = range_count * programs_per_range
     # Each program writes a pair: how far its values reach below zero, and above it.
-    extremes = values.new_empty(2 * range_count * programs_per_range, dtype=torch.int32)
+    partial_ranges = values.new_empty(2 * program_count, dtype=torch.int32)
     finite_only = job.find_global  # A global scale ignores NaN and infinity.
-    sizes = values_per_range, programs_per_range
-    # The last argument is how many values a program loads at a time.
-    arguments = values, extremes, *sizes, finite_only, signed, LARGEST_BLOCK
-    grid = (range_count * programs_per_range,)
-    launch = Launch(measure, grid, arguments, {"num_warps": 8, **OPTIONS})
-    return launch, extremes, programs_per_range
+    values_per_load = LARGEST_BLOCK
+    arguments = (
+        values,
+        partial_ranges,
+        values_per_range,
+        programs_per_range,
+        finite_only,
+        signed,
+        values_per_load,
+    )
+    launch = Launch(measure, (program_count,), arguments, {"num_warps": 8, **OPTIONS})
+    return _FirstPass(launch, partial_ranges, programs_per_range)
 
 
 def _kernel_sizes(job: Job, config: QuantizeConfig) -> tuple[int, ...]:
@@ -232,9 +263,10 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
     partial_ranges = None
     programs_per_range = 0
     if config.measured or config.find_global:
-        is_affine = buffers.zero_point is not None
-        first_pass, partial_ranges, programs_per_range = _measure_launch(values, job, is_affine)
-        steps.append(first_pass)
+        first_pass = _first_pass(values, job, signed=buffers.zero_point is not None)
+        steps.append(first_pass.launch)
+        partial_ranges = first_pass.partial_ranges
+        programs_per_range = first_pass.programs_per_range
 
     piece_count = _count_pieces(job, config.height, config.width)
     program_count = ceil_div(piece_count, config.pieces)
@@ -271,8 +303,11 @@ def try_launching(name: str, config: Hashable, steps: Iterable[Launch]) -> bool:
 def _run(name: str, buffers: Buffers, job: Job, convert: str = "") -> None:
     """Runs "quantize" or "dequantize" in Triton, or in torch operations if Triton cannot."""
     config = config_for(job, buffers.values.dtype, convert)
-    if config is None or not try_launching(name, config, launches(name, buffers, job, convert)):
-        getattr(reference, name)(buffers, job)
+    if config is not None:
+        steps = launches(name, buffers, job, convert)
+        if try_launching(name, config, steps):
+            return
+    getattr(reference, name)(buffers, job)
 
 
 def _matches_reference(convert: str, job: Job, device: torch.device) -> bool:
@@ -306,8 +341,8 @@ def conversion(job: Job, device: torch.device) -> str:
     """Returns the PTX of the GPU's conversion instruction, or "" to convert in software.
 
     An instruction is checked at its first use, which waits for the GPU. One that does not pass is
-    never used. The result is also "" for a job that does not saturate, and while a
-    CUDA graph is captured before that check.
+    never used. The result is also "" for a job that does not saturate, and while a CUDA graph is
+    captured before that check.
     """
     key = job.element, job.bits, device
     if key not in _conversions:
@@ -321,8 +356,10 @@ def conversion(job: Job, device: torch.device) -> str:
 
 
 def quantize(buffers: Buffers, job: Job) -> None:
+    """Writes the codes of `buffers.values`, and the scales unless they are given."""
     _run("quantize", buffers, job, conversion(job, buffers.values.device))
 
 
 def dequantize(buffers: Buffers, job: Job) -> None:
+    """Writes `buffers.values` from the codes and scales."""
     _run("dequantize", buffers, job)

@@ -49,8 +49,7 @@ def _job_of_tile(job: TwoWayJob, is_stochastic: bool) -> Job:
         block_rows=1,
         block_columns=min(stored_width, WIDEST_PIECE),
         scale=format_of(scheme.scale).name,
-        # None asks for the scheme's default rule.
-        rule=scale_rule_for(scheme, None, is_stochastic),
+        rule=scale_rule_for(scheme, None, is_stochastic),  # None asks for the default rule.
         find_global=scheme.global_scale,
         swizzled=job.swizzled,
     )
@@ -118,11 +117,12 @@ def _launches(
     rows, columns = x.shape
     # The kernels convert bfloat16 from its bits.
     values = x.view(torch.int16) if x.dtype == torch.bfloat16 else x
-    geometry = rows, columns, *x.stride(), config
+    geometry = rows, columns, *x.stride(), config  # The last arguments of both kernels.
     # There is one program for each tile, whose side is 64 or 128. Tiles cover whole squares of 128,
     # so that they reach the padding of swizzled scales.
-    squares = ceil_div(rows, 128) * ceil_div(columns, 128)
-    grid = (squares * (128 // config.tile) ** 2,)
+    square_count = ceil_div(rows, 128) * ceil_div(columns, 128)
+    tiles_per_square = (128 // config.tile) ** 2
+    grid = (square_count * tiles_per_square,)
     options = {"num_warps": 16 if config.tile == 128 else 4, **gpu.OPTIONS}
     steps = []
     row_maxima = column_maxima = None
@@ -130,18 +130,20 @@ def _launches(
         row_maxima, column_maxima = _zeroed_maxima(x, config)
         # If both directions share one maximum, measuring the rows is enough.
         measures_columns = by_columns is not None and column_maxima is not row_maxima
-        maxima = row_maxima, column_maxima if measures_columns else None
-        steps.append(Launch(triton_two_way.measure, grid, (values, *maxima, *geometry), options))
-    outputs = (
-        *_direction_arguments(by_rows, row_maxima),
-        *_direction_arguments(by_columns, column_maxima),
-    )
-    steps.append(Launch(triton_two_way.quantize, grid, (values, *outputs, *geometry), options))
+        wanted_column_maxima = column_maxima if measures_columns else None
+        measure_arguments = values, row_maxima, wanted_column_maxima, *geometry
+        steps.append(Launch(triton_two_way.measure, grid, measure_arguments, options))
+    row_arguments = _direction_arguments(by_rows, row_maxima)
+    column_arguments = _direction_arguments(by_columns, column_maxima)
+    quantize_arguments = values, *row_arguments, *column_arguments, *geometry
+    steps.append(Launch(triton_two_way.quantize, grid, quantize_arguments, options))
     return steps
 
 
 def try_quantizing(x: Tensor, by_rows: OneWay, by_columns: OneWay | None, job: TwoWayJob) -> bool:
     """Quantizes x into `by_rows` and any `by_columns`. Returns False if Triton could not."""
     tile_job = _job_of_tile(job, is_stochastic=by_rows.seed is not None)
-    config = _config(job, tile_job, gpu.conversion(tile_job, x.device))
-    return gpu.try_launching("two-way quantize", config, _launches(x, by_rows, by_columns, config))
+    convert = gpu.conversion(tile_job, x.device)
+    config = _config(job, tile_job, convert)
+    steps = _launches(x, by_rows, by_columns, config)
+    return gpu.try_launching("two-way quantize", config, steps)

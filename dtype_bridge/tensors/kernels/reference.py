@@ -33,14 +33,17 @@ def in_blocks(x: Tensor, job: Job) -> Tensor:
     batch, rows, columns = x.shape
     height = min(job.block_rows, rows)
     width = min(job.block_columns, columns)
-    padded = torch.nn.functional.pad(x, (0, -columns % width, 0, -rows % height))
+    missing_columns = -columns % width
+    missing_rows = -rows % height
+    padded = torch.nn.functional.pad(x, (0, missing_columns, 0, missing_rows))
     return padded.reshape(batch, ceil_div(rows, height), height, ceil_div(columns, width), width)
 
 
 def _from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:
     """Undoes `in_blocks`."""
     _, rows, columns = shape
-    return blocks.flatten(3).flatten(1, 2)[:, :rows, :columns]
+    padded = blocks.flatten(3).flatten(1, 2)  # [batch, padded rows, padded columns]
+    return padded[:, :rows, :columns]
 
 
 def _divide(x: Tensor, by: float) -> Tensor:
@@ -76,17 +79,18 @@ def wide_scale(
     with NaN or infinity gets NaN.
     """
     spare = spare_steps(element, rule)  # 1 if a step is kept free so that nothing clips, else 0.
-    # `steps` is the length, in units of the scale, onto which `low` to `high` is mapped.
+    # `step_count` is the length, in units of the scale, onto which `low` to `high` is mapped.
     if affine:
-        steps = element.max - element.min - spare
+        step_count = element.max - element.min - spare
     else:
-        steps = element.max
+        step_count = element.max
         high = torch.maximum(-low, high)
         low = torch.zeros_like(low)
     span = high - low
-    # This is span / steps too, but it stays finite where `span` overflows float32.
-    divided_first = _divide(high, steps) - _divide(low, steps)
-    scale = torch.where(span.isinf(), divided_first, _divide(span, steps)).clamp(min=_SMALLEST)
+    # This is span / step_count too, but it stays finite where `span` overflows float32.
+    divided_first = _divide(high, step_count) - _divide(low, step_count)
+    scale = torch.where(span.isinf(), divided_first, _divide(span, step_count))
+    scale = scale.clamp(min=_SMALLEST)
     scale = scale.masked_fill(span == 0, 1)
     scale = scale.masked_fill(~divided_first.isfinite(), math.nan)
     # Half of any spare step goes below the block's range, and half above it.
@@ -150,6 +154,20 @@ def _scale_down(x: Tensor, scale: Tensor, global_scale: Tensor, job: Job) -> Ten
     return x * lift * reciprocal
 
 
+def _squared_error(blocks: Tensor, scale_codes: Tensor, global_scale: Tensor, job: Job) -> Tensor:
+    """Returns each block's float64 squared error, once quantized and dequantized under its scale.
+
+    `scale_codes` and the result have the axes of `blocks`, with size 1 within a block.
+    """
+    element = FORMATS[job.element]
+    scale = codec.decode(scale_codes, FORMATS[job.scale])
+    element_codes = codec.encode(_scale_down(blocks, scale, global_scale, job), element)
+    # Rounding keeps the sign, so magnitudes are compared. A product that overflows saturates.
+    restored = codec.decode(element_codes, element).abs() * scale * global_scale
+    difference = restored.clamp(max=_LARGEST) - blocks.abs()
+    return difference.double().square().sum(_BLOCK_AXES, keepdim=True)
+
+
 def _search_scale_codes(
     blocks: Tensor, default_codes: Tensor, global_scale: Tensor, job: Job
 ) -> Tensor:
@@ -158,24 +176,15 @@ def _search_scale_codes(
     The codes have the axes of `blocks`, with size 1 within a block. The best is that with the least
     squared error after quantizing and dequantizing the block.
     """
-    element = FORMATS[job.element]
     scale_format = FORMATS[job.scale]
-
-    def squared_error(codes: Tensor) -> Tensor:
-        scale = codec.decode(codes, scale_format)
-        element_codes = codec.encode(_scale_down(blocks, scale, global_scale, job), element)
-        restored = codec.decode(element_codes, element).abs() * scale * global_scale
-        difference = restored.clamp(max=_LARGEST) - blocks.abs()
-        return difference.double().square().sum(_BLOCK_AXES, keepdim=True)
-
     # E8M0, which has no zero, tries only the code below. No format tries a scale of zero.
     code_offsets = (-2, -1, 1, 2, 3, 4, 5, 6) if scale_format.has_zero else (-1,)
     lowest_code = 1 if scale_format.has_zero else 0
     best_codes = default_codes
-    best_error = squared_error(default_codes)
+    best_error = _squared_error(blocks, default_codes, global_scale, job)
     for offset in code_offsets:
         codes = (default_codes + offset).clamp(lowest_code, codec.max_code(scale_format))
-        error = squared_error(codes)
+        error = _squared_error(blocks, codes, global_scale, job)
         # The margin keeps ties, and the order of summation, from deciding.
         is_better = error < best_error * (1 - 2.0**-16)
         best_codes = torch.where(is_better, codes, best_codes)
@@ -183,26 +192,26 @@ def _search_scale_codes(
     return best_codes
 
 
-def _find_scales(x: Tensor, out: Buffers, global_scale: Tensor, job: Job) -> None:
-    """Writes the scales and zero points of `x`, which is cut into blocks, to `out`.
+def _find_scales(blocks: Tensor, out: Buffers, global_scale: Tensor, job: Job) -> None:
+    """Writes the scales and zero points of `blocks` to `out`.
 
     A float32 scale is stored as its value, and an 8-bit one as its code. Only float32 scales can
     have zero points, and only 8-bit ones use `global_scale`.
     """
     assert out.scale is not None
     if job.scale == "float32":
-        low = x.amin(_BLOCK_AXES).clamp(max=0)
-        high = x.amax(_BLOCK_AXES).clamp(min=0)
+        low = blocks.amin(_BLOCK_AXES).clamp(max=0)
+        high = blocks.amax(_BLOCK_AXES).clamp(min=0)
         affine = out.zero_point is not None
         # `wide_scale` maps each range onto the element's. Its zero points are codes.
         scale, zero_point = wide_scale(low, high, FORMATS[job.element], affine, job.rule)
         if out.zero_point is not None:
             out.zero_point.copy_(zero_point.view(out.zero_point.shape))
     else:
-        largest = x.abs().amax(_BLOCK_AXES, keepdim=True)
+        largest = blocks.abs().amax(_BLOCK_AXES, keepdim=True)
         scale = _scale_codes(largest, global_scale, job)
         if job.rule == "search":
-            scale = _search_scale_codes(x, scale, global_scale, job)
+            scale = _search_scale_codes(blocks, scale, global_scale, job)
         scale = scale.squeeze(_BLOCK_AXES).to(torch.uint8)
     if job.swizzled:
         scale = swizzle_scales(scale)
@@ -261,6 +270,20 @@ def _scaled_codes(x: Tensor, buffers: Buffers, job: Job) -> Tensor:
     return _from_blocks(codes.masked_fill(has_nan_scale, 0), x.shape)
 
 
+def _scaled_values(elements: Tensor, buffers: Buffers, job: Job) -> Tensor:
+    """Returns the float32 values of decoded codes [batch, rows, columns] under their scales."""
+    blocks = in_blocks(elements, job)
+    scale, zero_point = _load_scales(blocks, buffers, job)
+    product = (blocks - zero_point) * scale
+    if buffers.global_scale is not None:
+        product = product * buffers.global_scale
+    # A product of finite factors saturates at the output's largest value.
+    limit = min(torch.finfo(buffers.values.dtype).max, _LARGEST)
+    has_finite_factors = blocks.isfinite() & scale.isfinite()
+    saturated = torch.where(has_finite_factors, product.clamp(-limit, limit), product)
+    return _from_blocks(saturated, elements.shape)
+
+
 def quantize(buffers: Buffers, job: Job) -> None:
     """Writes the codes of `buffers.values`, and the scales unless they are given."""
     buffers = buffers.shaped(job)
@@ -281,16 +304,7 @@ def dequantize(buffers: Buffers, job: Job) -> None:
     codes = codec.unpack(buffers.data, job.bits)[..., : values.shape[-1]]
     x = codec.decode(codes, FORMATS[job.element])
     if job.rule != "none":
-        elements = in_blocks(x, job)
-        scale, zero_point = _load_scales(elements, buffers, job)
-        product = (elements - zero_point) * scale
-        if buffers.global_scale is not None:
-            product = product * buffers.global_scale
-        # A product of finite factors saturates at the output's largest value.
-        limit = min(torch.finfo(values.dtype).max, _LARGEST)
-        has_finite_factors = elements.isfinite() & scale.isfinite()
-        saturated = torch.where(has_finite_factors, product.clamp(-limit, limit), product)
-        x = _from_blocks(saturated, values.shape)
+        x = _scaled_values(x, buffers, job)
     values.copy_(x)
 
 

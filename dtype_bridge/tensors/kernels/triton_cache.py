@@ -35,13 +35,13 @@ def _store_quantized(
     and None stands for 1 and 0.
     """
     quantizing: tl.constexpr = config.quantizing
-    element: tl.constexpr = quantizing.element
+    element_codec: tl.constexpr = quantizing.element
     scale = tl.full((), 1.0, tl.float32)
     zero_point = tl.full((), 0.0, tl.float32)
     if tensor_scale is not None:
         scale = tl.load(tensor_scale)
     if tensor_zero_point is not None:
-        zero_point = decode(tl.load(tensor_zero_point).to(tl.int32), element)
+        zero_point = decode(tl.load(tensor_zero_point).to(tl.int32), element_codec)
     # The padded head is `quantizing.pieces` blocks of `quantizing.size` values. The codes come back
     # in packs, the fewest that fill whole bytes. Each is one word, with `quantizing.pack` codes in
     # its low `quantizing.pack_bytes` bytes.
@@ -54,8 +54,8 @@ def _store_quantized(
     pack_index = block_index * packs_in_block + tl.arange(0, packs_in_block)[None, :]
     is_inside = pack_index * quantizing.pack < config.size  # `config.size` is that of the head.
     for byte in tl.static_range(tl.constexpr(quantizing.pack_bytes)):
-        place = pack_index * quantizing.pack_bytes + byte
-        tl.store(codes + place, (packs >> (8 * byte)).to(tl.uint8), is_inside)
+        byte_offset = pack_index * quantizing.pack_bytes + byte
+        tl.store(codes + byte_offset, (packs >> (8 * byte)).to(tl.uint8), is_inside)
     if scales is not None:
         tl.store(scales + block_index, block_scales, block_index * quantizing.size < config.size)
 
@@ -73,15 +73,15 @@ def write_rows(
     capacity: tl.tensor,
     page_count: tl.tensor,
     page_size: tl.tensor,
-    values_entry: tl.tensor,
-    values_head: tl.tensor,
-    values_token: tl.tensor,
-    codes_page: tl.tensor,
-    codes_head: tl.tensor,
-    codes_slot: tl.tensor,
-    scales_page: tl.tensor,
-    scales_head: tl.tensor,
-    scales_slot: tl.tensor,
+    values_entry_stride: tl.tensor,
+    values_head_stride: tl.tensor,
+    values_token_stride: tl.tensor,
+    codes_page_stride: tl.tensor,
+    codes_head_stride: tl.tensor,
+    codes_slot_stride: tl.tensor,
+    scales_page_stride: tl.tensor,
+    scales_head_stride: tl.tensor,
+    scales_slot_stride: tl.tensor,
     config: tl.constexpr,
 ) -> None:
     """Stores one head of one token in its slot, unless that lies outside the cache.
@@ -94,8 +94,7 @@ def write_rows(
     holds one token. `block_table` lists each entry's pages, and without it entry i uses page i.
     `tensor_scale` and `tensor_zero_point` were fixed beforehand, or are None.
 
-    Names such as `values_head` and `codes_slot` are strides: of that tensor, along that axis. If
-    there are no block `scales`, the three `scales_` strides are those of `tensor_scale`.
+    If there are no block `scales`, the three `scales_` strides are those of `tensor_scale`.
     """
     program = tl.program_id(0).to(tl.int64)
     head = program % config.heads
@@ -112,10 +111,22 @@ def write_rows(
             page = tl.load(entry_pages + position // page_size).to(tl.int64)
         if (page >= 0) & (page < page_count):
             column = tl.arange(0, config.span)  # The head's size, padded to a power of two.
-            source = values + entry * values_entry + head * values_head + token * values_token
+            source = (
+                values
+                + entry * values_entry_stride
+                + head * values_head_stride
+                + token * values_token_stride
+            )
             row = tl.load(source + column, column < config.size, other=0)
-            target = codes + page * codes_page + head * codes_head + slot * codes_slot
-            scale_offset = page * scales_page + head * scales_head + slot * scales_slot
+            target = (
+                codes
+                + page * codes_page_stride
+                + head * codes_head_stride
+                + slot * codes_slot_stride
+            )
+            scale_offset = (
+                page * scales_page_stride + head * scales_head_stride + slot * scales_slot_stride
+            )
             if config.quantizing is None:  # The cache is not quantized.
                 tl.store(target + column, row.to(codes.dtype.element_ty), column < config.size)
             elif scales is not None:  # Block scales are found here, and have no zero point.

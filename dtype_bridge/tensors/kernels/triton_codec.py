@@ -118,15 +118,17 @@ def conversion_for(element: str, bits: int, capability: int) -> str:
         return ""
     if ptx_type == "e2m1" and bits != 4:  # This instruction always packs its two codes in one byte.
         return ""
-    # The numbers of the operands that each instruction converts. Operand 0 is the result.
-    pairs = [(5, 1), (6, 2), (7, 3), (8, 4)] if bits == 4 else [(2, 1), (4, 3)]
-    registers = ", ".join(f"p{n}" for n in range(len(pairs)))
+    # The numbers of the (high, low) operands of each instruction. Operand 0 is the result.
+    operand_pairs = [(5, 1), (6, 2), (7, 3), (8, 4)] if bits == 4 else [(2, 1), (4, 3)]
+    # Each instruction writes a register of its own, and those are equal parts of the 32-bit result.
+    register_names = [f"p{index}" for index in range(len(operand_pairs))]
+    register_bits = 32 // len(operand_pairs)
+    registers = ", ".join(register_names)
+    declaration = f".reg .b{register_bits} {registers};"
     conversions = [
-        f"cvt.rn.satfinite.{ptx_type}x2.f32 p{n}, ${high}, ${low};"
-        for n, (high, low) in enumerate(pairs)
+        f"cvt.rn.satfinite.{ptx_type}x2.f32 {register}, ${high}, ${low};"
+        for register, (high, low) in zip(register_names, operand_pairs, strict=True)
     ]
-    # Each instruction's codes take an equal part of the 32-bit result.
-    declaration = f".reg .b{32 // len(pairs)} {registers};"
     gather = f"mov.b32 $0, {{{registers}}};"
     return " ".join(["{", declaration, *conversions, gather, "}"])
 
@@ -212,14 +214,14 @@ def encode_float(x: tl.tensor, codec: tl.constexpr, may_be_nan: tl.constexpr = T
     if codec.has_zero:
         # The ceiling is twice the largest value. It overflows too, and keeps the sums in range.
         clamped_bits = tl.minimum(abs_bits, codec.ceiling)
-        exponent = tl.maximum(clamped_bits & INFINITY, codec.lowest_normal)
+        exponent_bits = tl.maximum(clamped_bits & INFINITY, codec.lowest_normal)
         # Float addition does the rounding. `rounder` is the power of two at which float32 values
         # are as far apart as the format's are at this magnitude. So the sum is `rounder` plus a
         # whole number of those steps, and subtracting the bits of the two gives that number.
-        rounder = exponent + (codec.shift << 23)
+        rounder = exponent_bits + (codec.shift << 23)
         steps = (as_float(clamped_bits) + as_float(rounder)).to(tl.int32, bitcast=True) - rounder
         # Each binade above the lowest adds one to the code's exponent field.
-        code = steps + ((exponent - codec.lowest_normal) >> codec.shift)
+        code = steps + ((exponent_bits - codec.lowest_normal) >> codec.shift)
     else:
         # The format has only powers of two. Any bit of the mantissa carries into the next one.
         exponent_above = (tl.minimum(abs_bits, INFINITY) + 0x7FFFFF) >> 23

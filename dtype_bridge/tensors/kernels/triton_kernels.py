@@ -55,19 +55,19 @@ class QuantizeConfig(NamedTuple):
 
     element: Codec
     scale: Codec | None  # None for float32.
-    rule: str
+    rule: str  # "none", "given", or how the scales are found.
     spare: int  # The steps of an affine range that are left unused.
     swizzled: bool
     pads_scales: bool  # Whether swizzled scales that are found end in padding, to be cleared.
-    find_global: bool
+    find_global: bool  # Whether the kernel computes the global scale, or only reads it.
     measured: bool  # A block is too long for one program, and `measure` has found its range.
     flat: bool  # Each piece is a block, and they lie one after another with no ragged ends.
     in_runs: bool  # See `_load_in_runs`. 8-bit codes with 8-bit scales do not need it.
     whole_vectors: bool  # Rows and pieces are multiples of 16 values long.
     convert: str  # The PTX that encodes four bytes of codes, where the GPU has it.
-    reach: float  # The largest element times the largest scale.
+    reach: float  # The largest element times the largest scale, if a global scale is found.
     limit: int  # The bits of the largest decoded value.
-    bits: int
+    bits: int  # The bits that a code takes in memory.
     pack: int  # The fewest codes that fill whole bytes.
     pack_bytes: int  # The bytes that they fill.
     height: int  # The rows of a piece.
@@ -79,48 +79,49 @@ class QuantizeConfig(NamedTuple):
 
 @triton.jit
 def swizzled_index(
-    band: tl.tensor, row: tl.tensor, column: tl.tensor, across: tl.tensor
+    band: tl.tensor, row: tl.tensor, column: tl.tensor, scales_in_row: tl.tensor
 ) -> tl.tensor:
-    """Returns the index of a swizzled scale, in a grid that has `across` scales in a row.
+    """Returns the index of a swizzled scale, given its `row` and `column` in the plain grid.
 
     A band is 128 rows, and is cut into tiles of 4 columns. Rows 32 apart are neighbours in a tile.
     """
-    tiles_in_band = (across + 3) // 4
+    tiles_in_band = (scales_in_row + 3) // 4
     tile = band * tiles_in_band + column // 4
-    # A tile is 32 lines of 16 scales, and a line has 4 scales from each of 4 rows.
+    # A tile is 32 lines of 16 scales, and a line has 4 scales from each of 4 rows. The terms are
+    # the tile, the line in it, the row's place in the line, and the scale's place among its 4.
     return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
 
 
 @triton.jit
-def clear_padding(scales: tl.tensor, batch: tl.tensor, rows: tl.tensor, across: tl.tensor) -> None:
+def clear_padding(scales: tl.tensor, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> None:
     """Writes zeros to the padding of swizzled scales. The programs share the work.
 
-    Each matrix has `rows` by `across` scales, and is padded to multiples of 128 by 4. Its padding
+    Each matrix has `rows` by `columns` scales, and is padded to multiples of 128 by 4. Its padding
     cells are numbered: first all those below its last row, and then those to the right of its rows.
     """
     part_size: tl.constexpr = 512
     bands = (rows + 127) // 128
-    padded_width = (across + 3) // 4 * 4
+    padded_width = (columns + 3) // 4 * 4
     cells_below = (bands * 128 - rows).to(tl.int64) * padded_width
-    cells_beside_a_row = tl.maximum(padded_width - across, 1)  # It is a divisor, so never zero.
-    cells_in_a_matrix = cells_below + rows.to(tl.int64) * (padded_width - across)
+    cells_beside_a_row = tl.maximum(padded_width - columns, 1)  # It is a divisor, so never zero.
+    cells_in_a_matrix = cells_below + rows.to(tl.int64) * (padded_width - columns)
     parts = tl.cdiv(batch * cells_in_a_matrix, part_size)
     # The programs take parts of the padding in turn. Each cell's number gives its place.
     for part in range(tl.program_id(0), parts, tl.num_programs(0)):
-        index = tl.cast(part, tl.int64) * part_size + tl.arange(0, part_size)
-        entry = index // cells_in_a_matrix  # Which matrix of the batch.
-        cell = index % cells_in_a_matrix
+        cell_in_batch = tl.cast(part, tl.int64) * part_size + tl.arange(0, part_size)
+        matrix = cell_in_batch // cells_in_a_matrix
+        cell = cell_in_batch % cells_in_a_matrix
         cell_beside = cell - cells_below
         is_below = cell_beside < 0
         row = tl.where(is_below, rows + cell // padded_width, cell_beside // cells_beside_a_row)
-        column = tl.where(is_below, cell % padded_width, across + cell_beside % cells_beside_a_row)
-        band = entry * bands + row // 128
-        tl.store(scales + swizzled_index(band, row, column, across), 0, entry < batch)
+        column = tl.where(is_below, cell % padded_width, columns + cell_beside % cells_beside_a_row)
+        band = matrix * bands + row // 128
+        tl.store(scales + swizzled_index(band, row, column, columns), 0, matrix < batch)
 
 
 @triton.jit
 def _scale_index(
-    entry: tl.tensor,
+    matrix: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
     rows: tl.tensor,
@@ -129,16 +130,16 @@ def _scale_index(
     block_columns: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the index of the scale of the value at `row` and `column` of the matrix `entry`."""
+    """Returns the index of the scale of the value at `row` and `column` of this `matrix`."""
     grid_rows = (rows - 1) // block_rows + 1
     grid_columns = (columns - 1) // block_columns + 1
     scale_row = row // block_rows
     scale_column = column // block_columns
     if config.swizzled:  # Each matrix starts a new band of 128 rows of scales.
-        band = entry.to(tl.int64) * ((grid_rows + 127) // 128) + scale_row // 128
+        band = matrix.to(tl.int64) * ((grid_rows + 127) // 128) + scale_row // 128
         index = swizzled_index(band, scale_row, scale_column, grid_columns)
     else:
-        index = (entry.to(tl.int64) * grid_rows + scale_row) * grid_columns + scale_column
+        index = (matrix.to(tl.int64) * grid_rows + scale_row) * grid_columns + scale_column
     return index
 
 
@@ -173,15 +174,15 @@ def _locate(
             scale_index = swizzled_index(band, scale_row, scale_column, pieces_across)
     else:
         pieces_down = (rows - 1) // config.height + 1
-        entry = piece // pieces_across // pieces_down  # Which matrix of the batch.
+        matrix = piece // pieces_across // pieces_down
         row_in_matrix = piece // pieces_across % pieces_down * config.height
         # `columns - columns` is 0, and promotes `column` to int64 if `columns` is one.
         column = (piece % pieces_across + (columns - columns)) * config.width
         scale_index = _scale_index(
-            entry, row_in_matrix, column, rows, columns, block_rows, block_columns, config
+            matrix, row_in_matrix, column, rows, columns, block_rows, block_columns, config
         )
-        row = entry.to(tl.int64) * rows + row_in_matrix
-        rows_left = tl.where(entry < batch, rows - row_in_matrix, 0)
+        row = matrix.to(tl.int64) * rows + row_in_matrix
+        rows_left = tl.where(matrix < batch, rows - row_in_matrix, 0)
     return row, column, rows_left, scale_index
 
 
@@ -271,7 +272,7 @@ def _load_scales(
 
     Only the pieces where `is_live` is set read memory. Without `zero_points`, those are zeros.
     """
-    elements: tl.constexpr = config.element
+    element_codec: tl.constexpr = config.element
     scale_codec: tl.constexpr = config.scale
     if config.scale is None:  # The scales are float32 values, and not codes.
         scale = tl.load(scales + scale_index, is_live, other=1.0)
@@ -281,7 +282,7 @@ def _load_scales(
     zero_point = tl.zeros_like(scale)
     if zero_points is not None:
         zero_code = tl.load(zero_points + scale_index, is_live, other=0).to(tl.int32)
-        zero_point = decode(zero_code, elements)
+        zero_point = decode(zero_code, element_codec)
     return scale, zero_point
 
 
@@ -290,16 +291,16 @@ def _global_scale_or_one(
     global_scale: tl.tensor, extremes: tl.tensor, measurers: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
     """Returns the global scale, or 1 for none. If it is found here, program 0 stores it."""
-    outer_scale = tl.full((), 1.0, tl.float32)
+    global_value = tl.full((), 1.0, tl.float32)
     if config.find_global:
         # `measure` found one range, that of the whole tensor, and wrote each program's largest
         # magnitude to the odd entries of `extremes`. 0 is that range's number, and True its mask.
         amax_bits = tl.max(largest_measured(extremes + 1, 0, True, measurers))
-        outer_scale = global_scale_for(amax_bits, config)
-        tl.store(global_scale, outer_scale, tl.program_id(0) == 0)
+        global_value = global_scale_for(amax_bits, config)
+        tl.store(global_scale, global_value, tl.program_id(0) == 0)
     elif global_scale is not None:
-        outer_scale = tl.load(global_scale)
-    return outer_scale
+        global_value = tl.load(global_scale)
+    return global_value
 
 
 @triton.jit
@@ -335,7 +336,7 @@ def _block_range(
 def _divide_by_scales(
     x: tl.tensor,
     scale: tl.tensor,
-    outer_scale: tl.tensor,
+    global_value: tl.tensor,
     has_global_scale: tl.constexpr,
     config: tl.constexpr,
 ) -> tl.tensor:
@@ -344,7 +345,7 @@ def _divide_by_scales(
         # Under a scale that was given, and not found from x, the quotient may overflow.
         x = divide_many(x, scale, config.rule == "given")
     elif has_global_scale:
-        x = scale_down(x, scale, outer_scale)
+        x = scale_down(x, scale, global_value)
     else:
         x *= reciprocal(scale)
     return x
@@ -359,17 +360,17 @@ def _scale_to_range(
     zero_points: tl.tensor,
     scale_index: tl.tensor,
     stores_scale: tl.tensor,
-    outer_scale: tl.tensor,
+    global_value: tl.tensor,
     has_global_scale: tl.constexpr,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Finds each piece's scale and zero point. Returns x / scale, and both as float32 values.
 
     `below` and `above` are the float32 bits of how far each block reaches below and above zero.
-    `outer_scale` is the global scale, or 1. The pieces where `stores_scale` is set also write their
-    scale to `scales`, and their zero point to any `zero_points`.
+    `global_value` is the global scale, or 1. The pieces where `stores_scale` is set also write
+    their scale to `scales`, and their zero point to any `zero_points`.
     """
-    elements: tl.constexpr = config.element
+    element_codec: tl.constexpr = config.element
     scale_codec: tl.constexpr = config.scale
     zero_point = tl.zeros(scale_index.shape, tl.float32)
     if config.scale is None:  # The scales are float32, and only those can have zero points.
@@ -378,15 +379,15 @@ def _scale_to_range(
         if zero_points is not None:
             zero_code = zero_point_code(below, scale, config)
             tl.store(zero_points + scale_index, zero_code.to(tl.uint8), stores_scale)
-            zero_point = decode(zero_code, elements)
-        x = _divide_by_scales(x, scale, outer_scale, has_global_scale, config)
+            zero_point = decode(zero_code, element_codec)
+        x = _divide_by_scales(x, scale, global_value, has_global_scale, config)
     else:
         # An 8-bit scale is stored as its code, which follows from the largest magnitude.
-        code = scale_code(x, tl.maximum(below, above), outer_scale, config)
+        code = scale_code(x, tl.maximum(below, above), global_value, config)
         tl.store(scales + scale_index, code.to(tl.uint8), stores_scale)
         scale = decode(code, scale_codec)
         if config.scale.has_zero:  # It is not E8M0.
-            x = _divide_by_scales(x, scale, outer_scale, has_global_scale, config)
+            x = _divide_by_scales(x, scale, global_value, has_global_scale, config)
         else:
             x = divide_by_e8m0(x, code, scale_codec)
     return x, scale, zero_point
@@ -415,8 +416,10 @@ def quantize(
     `data` has `row_bytes` bytes in a row. `scales`, `zero_points` and `global_scale` are None where
     the scheme has none. With a `seed`, the rounding is stochastic. `extremes` is what `measure`
     found, if the job needs that, with `measurers` programs for each range.
+
+    The steps are: load the values, divide them by their scales, round them, and store the codes.
     """
-    elements: tl.constexpr = config.element
+    element_codec: tl.constexpr = config.element
     has_global_scale: tl.constexpr = global_scale is not None
     # Find this program's pieces, and load them as float32 [pieces, size].
     row, column, rows_left, scale_index = _locate(
@@ -435,11 +438,11 @@ def quantize(
     if config.rule == "none":
         zero_point = tl.zeros(scale_index.shape, tl.float32)
     else:
-        outer_scale = _global_scale_or_one(global_scale, extremes, measurers, config)
+        global_value = _global_scale_or_one(global_scale, extremes, measurers, config)
         is_live = rows_left > 0
         if config.rule == "given":
             scale, zero_point = _load_scales(scales, zero_points, scale_index, is_live, config)
-            x = _divide_by_scales(x, scale, outer_scale, has_global_scale, config)
+            x = _divide_by_scales(x, scale, global_value, has_global_scale, config)
         else:
             stores_scale = is_live
             if config.measured:  # Of a block's many pieces, the first stores the scale.
@@ -455,17 +458,17 @@ def quantize(
                 zero_points,
                 scale_index,
                 stores_scale,
-                outer_scale,
+                global_value,
                 has_global_scale,
                 config,
             )
     if seed is not None:
-        x = round_stochastically(x, noise(tl.load(seed), offsets), elements)
+        x = round_stochastically(x, noise(tl.load(seed), offsets), element_codec)
 
     # Codes under a NaN scale are zeros. For packs of several bytes, the values are cleared here.
     # Packs of one byte are cleared by a store of their own, below.
     if config.rule != "none":
-        has_nan_scale = magnitude(scale * outer_scale) > INFINITY
+        has_nan_scale = magnitude(scale * global_value) > INFINITY
         if config.pack_bytes > 1:
             x = tl.where(has_nan_scale, 0.0, x)
             zero_point = tl.where(has_nan_scale, 0.0, zero_point)
@@ -495,8 +498,8 @@ def _load_codes(
     for byte in tl.static_range(tl.constexpr(config.pack_bytes)):
         packs |= tl.load(data + offsets + byte, mask, other=0).to(packs.dtype) << (8 * byte)
     shifts = tl.arange(0, config.pack) * config.bits
-    fields = packs[:, :, None] >> shifts[None, None, :]
-    codes = fields & ((1 << config.element.bits) - 1)
+    shifted_packs = packs[:, :, None] >> shifts[None, None, :]
+    codes = shifted_packs & ((1 << config.element.bits) - 1)
     return tl.reshape(codes, (config.pieces, config.size)).to(tl.int32)
 
 
@@ -536,7 +539,7 @@ def dequantize(
     `data` has `row_bytes` bytes in a row. The arguments are those of `quantize`, so that both are
     launched alike, but `seed`, `extremes` and `measurers` are unused.
     """
-    elements: tl.constexpr = config.element
+    element_codec: tl.constexpr = config.element
     row, column, rows_left, scale_index = _locate(
         batch, rows, columns, block_rows, block_columns, config
     )
@@ -545,9 +548,9 @@ def dequantize(
     )
     codes = _load_codes(data, pack_offsets, pack_mask, config)
     if config.rule == "none":
-        x = decode(codes, elements)
+        x = decode(codes, element_codec)
     else:
-        element_values = decode_quickly(codes, elements)
+        element_values = decode_quickly(codes, element_codec)
         scale, zero_point = _load_scales(scales, zero_points, scale_index, rows_left > 0, config)
         product = (element_values - zero_point) * scale
         if global_scale is not None:

@@ -33,11 +33,11 @@ def measure(
     below = tl.zeros((1, 1), tl.int32)
     above = tl.zeros((1, 1), tl.int32)
     first_part = program % measurers
-    parts = (length - 1) // size + 1
-    for part in range(first_part, parts, measurers):
+    part_count = (length - 1) // size + 1
+    for part in range(first_part, part_count, measurers):
         start = tl.cast(part, tl.int64) * size
-        count = tl.minimum(length - start, size).to(tl.int32)
-        x = load_wide(values + start + index, index < count)  # As float32, and 0 where masked.
+        live_count = tl.minimum(length - start, size).to(tl.int32)
+        x = load_wide(values + start + index, index < live_count)  # As float32, and 0 where masked.
         if finite_only:
             x = tl.where(tl.abs(x) < float("inf"), x, 0.0)
         if signed:

@@ -44,7 +44,8 @@ def row_config(
     # None asks for the default rule. Under "given", the caller passes the tensor's one scale.
     rule = scale_rule_for(scheme, None) if scheme.block else "given"
     # The job describes quantizing a matrix of this one row.
-    job = layout_of((1, span), scheme, axis=1).job(scheme, rule, find_global=False, swizzled=False)
+    layout = layout_of((1, span), scheme, axis=1)
+    job = layout.job(scheme, rule, find_global=False, swizzled=False)
     # `convert` is the PTX of the GPU's own conversion to the element, or "" for software.
     if device is None:
         convert = conversion_for(job.element, job.bits, capability)

@@ -1,7 +1,7 @@
 """The arithmetic that every quantizing kernel shares: from values in registers to scales and codes.
 
 Values are float32 [pieces, size], with one scale for each row, and `config` is a QuantizeConfig.
-`amax_bits` are the bits of a largest magnitude, and `outer_scale` is the global scale, or 1.
+`amax_bits` are the bits of a largest magnitude, and `global_scale` is 1 if there is none.
 
 reference.py has the same operations in the same order. A codec is named as a constexpr before
 it is passed on, as Triton 3.6 takes no bare object for an argument.
@@ -71,12 +71,12 @@ def divide_by_e8m0(x: tl.tensor, code: tl.tensor, scale_codec: tl.constexpr) -> 
 
 
 @triton.jit
-def scale_down(x: tl.tensor, scale: tl.tensor, outer_scale: tl.tensor) -> tl.tensor:
+def scale_down(x: tl.tensor, scale: tl.tensor, global_scale: tl.tensor) -> tl.tensor:
     """Divides by the value of an 8-bit scale, and by the global scale."""
     # The reciprocal of a tiny global scale would overflow, so it and the values are raised first.
-    lift = tl.where(outer_scale < 2.0**-64, 2.0**64, 1.0)
-    outer_inverse = _divide(tl.full(scale.shape, 1.0, tl.float32), outer_scale * lift)
-    return x * lift * _divide(outer_inverse, scale)
+    lift = tl.where(global_scale < 2.0**-64, 2.0**64, 1.0)
+    global_inverse = _divide(tl.full(scale.shape, 1.0, tl.float32), global_scale * lift)
+    return x * lift * _divide(global_inverse, scale)
 
 
 @triton.jit
@@ -105,11 +105,11 @@ def float32_scale(
     amax_bits = tl.maximum(below, above)
     if affine:
         # `spare` is 1 if a step is kept free so that rounding the zero point clips nothing, else 0.
-        steps: tl.constexpr = config.element.high - config.element.low - config.spare
+        step_count: tl.constexpr = config.element.high - config.element.low - config.spare
         span = as_float(above) + as_float(below)
-        # This is span / steps too, but it stays finite where `span` overflows float32.
-        divided_first = _divide(as_float(above), steps) + _divide(as_float(below), steps)
-        scale = tl.where(magnitude(span) == INFINITY, divided_first, _divide(span, steps))
+        # This is span / step_count too, but it stays finite where `span` overflows float32.
+        divided_first = _divide(as_float(above), step_count) + _divide(as_float(below), step_count)
+        scale = tl.where(magnitude(span) == INFINITY, divided_first, _divide(span, step_count))
     else:
         scale = _divide(as_float(amax_bits), config.element.high)
     scale = tl.where(amax_bits == 0, 1.0, _at_least_subnormal(scale))
@@ -122,46 +122,46 @@ def zero_point_code(below: tl.tensor, scale: tl.tensor, config: tl.constexpr) ->
 
     `below` is the float32 bits of how far each block reaches below zero.
     """
-    elements: tl.constexpr = config.element
+    element_codec: tl.constexpr = config.element
     # Half of any spare step goes below the block's range, and half above it.
     steps_below_zero = _divide(as_float(below), scale) + 0.5 * config.spare
     least_element = tl.zeros(scale.shape, tl.float32) + config.element.low
     # `encode` adds its second argument, so this is round(steps_below_zero) + the least element.
-    return encode(steps_below_zero, least_element, elements)
+    return encode(steps_below_zero, least_element, element_codec)
 
 
 @triton.jit
 def _squared_error(
-    x: tl.tensor, code: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
+    x: tl.tensor, code: tl.tensor, global_scale: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
     """Returns, in float64, each row's squared error under the scale that has this code."""
-    elements: tl.constexpr = config.element
+    element_codec: tl.constexpr = config.element
     scale_codec: tl.constexpr = config.scale
     scale = decode(code, scale_codec)
     # x is quantized with zero points of 0, and dequantized. A product that overflows saturates.
-    element_codes = encode(scale_down(x, scale, outer_scale), tl.zeros_like(x), elements)
+    element_codes = encode(scale_down(x, scale, global_scale), tl.zeros_like(x), element_codec)
     # Rounding keeps the sign, so magnitudes are compared. LARGEST is float32's largest, as bits.
-    element_magnitudes = as_float(magnitude(decode(element_codes, elements)))
-    restored_bits = tl.minimum(magnitude(element_magnitudes * scale * outer_scale), LARGEST)
+    element_magnitudes = as_float(magnitude(decode(element_codes, element_codec)))
+    restored_bits = tl.minimum(magnitude(element_magnitudes * scale * global_scale), LARGEST)
     difference = (as_float(restored_bits) - as_float(magnitude(x))).to(tl.float64)
     return tl.sum(difference * difference, 1, keep_dims=True)
 
 
 @triton.jit
 def _search_scale_code(
-    x: tl.tensor, default_code: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
+    x: tl.tensor, default_code: tl.tensor, global_scale: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
     """Tries the scale codes around `default_code`, and returns the one with the least error."""
     # E8M0 tries the code below. Other formats try 2 below and 6 above, but never their zero.
-    first_step: tl.constexpr = -2 if config.scale.has_zero else -1
-    end_step: tl.constexpr = 7 if config.scale.has_zero else 0
+    first_offset: tl.constexpr = -2 if config.scale.has_zero else -1
+    end_offset: tl.constexpr = 7 if config.scale.has_zero else 0
     lowest_code: tl.constexpr = 1 if config.scale.has_zero else 0
     best_code = default_code
-    best_error = _squared_error(x, default_code, outer_scale, config)
-    for step in tl.static_range(first_step, end_step):
-        if step != 0:
-            code = tl.minimum(tl.maximum(default_code + step, lowest_code), config.scale.max_code)
-            error = _squared_error(x, code, outer_scale, config)
+    best_error = _squared_error(x, default_code, global_scale, config)
+    for offset in tl.static_range(first_offset, end_offset):
+        if offset != 0:
+            code = tl.minimum(tl.maximum(default_code + offset, lowest_code), config.scale.max_code)
+            error = _squared_error(x, code, global_scale, config)
             # The margin keeps ties, and the order of summation, from deciding.
             is_better = error < best_error * (1 - 2.0**-16)
             best_code = tl.where(is_better, code, best_code)
@@ -171,7 +171,7 @@ def _search_scale_code(
 
 @triton.jit
 def scale_code(
-    x: tl.tensor, amax_bits: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
+    x: tl.tensor, amax_bits: tl.tensor, global_scale: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
     """Returns the codes of 8-bit scales by the config's rule. Only "search" reads `x`.
 
@@ -180,9 +180,9 @@ def scale_code(
     of zeros gets the smallest normal scale, and one with NaN or infinity the code of NaN.
     """
     scale_codec: tl.constexpr = config.scale
-    ratio = _divide(as_float(amax_bits), config.element.high)
+    unrounded_scale = _divide(as_float(amax_bits), config.element.high)
     if config.scale.has_zero:  # It is not E8M0.
-        ideal_scale = _divide(ratio, outer_scale)
+        ideal_scale = _divide(unrounded_scale, global_scale)
         code = tl.maximum(encode_float(ideal_scale, scale_codec), 1)  # Code 0 would divide by zero.
         if config.rule == "up":
             is_too_small = decode(code, scale_codec) < ideal_scale
@@ -199,9 +199,9 @@ def scale_code(
         exponent = (bits >> 23) - config.element.top_exponent
         code = tl.minimum(tl.maximum(exponent, 0), config.scale.max_code)
     else:
-        code = encode_float(ratio, scale_codec)  # This rounds up to a power of two.
+        code = encode_float(unrounded_scale, scale_codec)  # This rounds up to a power of two.
     if config.rule == "search":
-        code = _search_scale_code(x, code, outer_scale, config)
+        code = _search_scale_code(x, code, global_scale, config)
     return tl.where(amax_bits >= INFINITY, config.scale.nan_code, code)
 
 
@@ -223,7 +223,7 @@ def packed_codes(
     A pack is the fewest codes that fill whole bytes. `config.convert` is the PTX of the GPU's own
     conversion, or empty to convert in software.
     """
-    elements: tl.constexpr = config.element
+    element_codec: tl.constexpr = config.element
     convert: tl.constexpr = config.convert
     # Padding may share a byte with real codes, so it gets the value whose code is zero. A flat
     # config has no padding, and ignores `mask`.
@@ -242,7 +242,7 @@ def packed_codes(
             # If the scale was found from x, a NaN has made that scale NaN, and the caller clears
             # the block's codes. So `encode` has to handle NaN only under the other two rules.
             may_be_nan: tl.constexpr = config.rule == "none" or config.rule == "given"
-            codes = encode(x, zero_point, elements, may_be_nan)
+            codes = encode(x, zero_point, element_codec, may_be_nan)
         if config.pack > 1:
             codes = _in_packs(codes, config)
     return codes

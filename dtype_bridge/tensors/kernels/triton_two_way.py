@@ -41,13 +41,13 @@ class TileConfig(NamedTuple):
     """All that the kernels are specialised on."""
 
     codes: QuantizeConfig  # A piece is a part of a tile's row that has one stored scale.
-    tile: int
+    tile: int  # The side of a square tile.
     block_height: int  # Of the values in a tile that share a scale.
     block_width: int
     stored_height: int  # Of the values that share a stored scale, which may reach past the tile.
     stored_width: int
     measured: str  # What `measure` finds the largest magnitude of: "row", "tensor" or "".
-    stores_float32: bool
+    stores_float32: bool  # Whether the scales are written as float32, even if they are E8M0.
     hadamard_stages: int  # The base-2 logarithm of the transform's size, or 0 for none.
     sign_bits: int  # Bit i is set if value i of each 16 is negated before the transform.
 
@@ -120,15 +120,15 @@ def _hadamard(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
     The values are first negated as `sign_bits` says, and scaled so that the norm is kept.
     """
     size: tl.constexpr = 1 << config.hadamard_stages
-    runs: tl.constexpr = config.tile * config.tile // size
+    group_count: tl.constexpr = config.tile * config.tile // size
     is_negated = (config.sign_bits >> (tl.arange(0, size) % 16)) & 1
     factors = tl.where(is_negated == 1, -(size**-0.5), size**-0.5)
-    x = tl.reshape(x, (runs, size)) * factors[None, :]
-    # Each stage puts the sums of neighbours in a run's first half, and their differences after.
+    x = tl.reshape(x, (group_count, size)) * factors[None, :]
+    # Each stage puts the sums of neighbours in a group's first half, and their differences after.
     for _ in tl.static_range(tl.constexpr(config.hadamard_stages)):
-        even, odd = tl.split(tl.reshape(x, (runs, size // 2, 2)))
+        even, odd = tl.split(tl.reshape(x, (group_count, size // 2, 2)))
         halves = tl.permute(tl.join(even + odd, even - odd), (0, 2, 1))
-        x = tl.reshape(halves, (runs, size))
+        x = tl.reshape(halves, (group_count, size))
     return tl.reshape(x, (config.tile, config.tile))
 
 
@@ -247,13 +247,13 @@ def _store_scales(
 
 
 @triton.jit
-def _scaled(
-    x: tl.tensor, amax_bits: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
+def _find_and_apply_scales(
+    x: tl.tensor, amax_bits: tl.tensor, global_value: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Returns the pieces divided by their scales, the scales' values, and the scales to store.
 
     Those to store are float32 values or uint8 codes. `amax_bits` are the bits of each block's
-    largest magnitude, and `outer_scale` is the global scale, or 1.
+    largest magnitude, and `global_value` is the global scale, or 1.
     """
     codes_config: tl.constexpr = config.codes
     scale_codec: tl.constexpr = config.codes.scale
@@ -263,12 +263,12 @@ def _scaled(
         stored = scale
         x = divide_many(x, scale, False)  # The scale comes from x, so nothing can overflow.
     else:
-        code = scale_code(x, amax_bits, outer_scale, codes_config)
+        code = scale_code(x, amax_bits, global_value, codes_config)
         scale = decode(code, scale_codec)
         # E8M0 scales may be stored as float32, for tensor cores that take only that.
         stored = scale if config.stores_float32 else code.to(tl.uint8)
         if config.codes.scale.has_zero:  # It is not E8M0.
-            x = scale_down(x, scale, outer_scale)
+            x = scale_down(x, scale, global_value)
         else:
             x = divide_by_e8m0(x, code, scale_codec)
     return x, scale, stored
@@ -317,7 +317,7 @@ def _quantize_rows(
     of `scales`. With a `seed`, the rounding is stochastic. Program 0 also stores any global scale.
     """
     codes_config: tl.constexpr = config.codes
-    elements: tl.constexpr = config.codes.element
+    element_codec: tl.constexpr = config.codes.element
     pieces_in_row: tl.constexpr = config.tile // config.codes.width
     # x gets one piece in each row. `row` and `column` are where each starts in the matrix.
     x = tl.reshape(x, (config.codes.pieces, config.codes.width))
@@ -325,10 +325,10 @@ def _quantize_rows(
     row = top + piece // pieces_in_row
     column = left + piece % pieces_in_row * config.codes.width
 
-    outer_scale = tl.full((), 1.0, tl.float32)
+    global_value = tl.full((), 1.0, tl.float32)
     if config.codes.find_global:
-        outer_scale = global_scale_for(tl.load(maxima), codes_config)
-        tl.store(global_scale, outer_scale, tl.program_id(0) == 0)
+        global_value = global_scale_for(tl.load(maxima), codes_config)
+        tl.store(global_scale, global_value, tl.program_id(0) == 0)
     # A block that is a whole row or the whole tensor was measured by the first pass. Any other lies
     # in this tile. With a global scale, the first pass served only to find that.
     if config.measured == "row":
@@ -337,14 +337,14 @@ def _quantize_rows(
         amax_bits = tl.load(maxima) + tl.zeros_like(row)  # The same value for every piece.
     else:
         amax_bits = _block_maxima(x, config)
-    x, scale, scales_to_store = _scaled(x, amax_bits, outer_scale, config)
+    x, scale, scales_to_store = _find_and_apply_scales(x, amax_bits, global_value, config)
     _store_scales(
         scales, scales_to_store, row, column, rows, columns, down_stride, across_stride, config
     )
 
     if seed is not None:
         index = row.to(tl.int64) * columns + column + tl.arange(0, config.codes.width)[None, :]
-        x = round_stochastically(x, noise(tl.load(seed), index), elements)
+        x = round_stochastically(x, noise(tl.load(seed), index), element_codec)
     # The zero points are 0. The mask is None, as the tile is already zero outside the matrix.
     packs = packed_codes(x, tl.zeros_like(scale), None, codes_config)
     packs = tl.where(magnitude(scale) > INFINITY, 0, packs)  # Codes under a NaN scale are zeros.
