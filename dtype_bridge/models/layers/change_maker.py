@@ -33,6 +33,7 @@ from dtype_bridge.models.layers.storage import (
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.tensors.casts import cast
+from dtype_bridge.tensors.quantized import QuantizedTensor
 
 WeightOf = Callable[[str], RoundedWeight]  # From a weight's name in the plan.
 NewValues = Mapping[nn.Module, Mapping[str, Tensor]]  # Whole, for tensors that are not quantized.
@@ -41,12 +42,21 @@ _Shared = TypeVar("_Shared")
 
 def _floating_parameters(layer: nn.Module) -> list[str]:
     """Returns the names of the floating parameters that the ordinary layer has too."""
+    added_by_converting = stored_names(layer)
     return [
         name
         for name, parameter in parameters_of(layer).items()
         if parameter is not None and parameter.is_floating_point()
-        if name not in stored_names(layer)
+        if name not in added_by_converting
     ]
+
+
+def _plain_dtype_of(weights: Mapping[str, StoredWeight]) -> torch.dtype | None:
+    """Returns the plain dtype that one of these weights is cast to, or None if none is cast."""
+    for stored in weights.values():
+        if isinstance(stored.entry.scheme, torch.dtype):
+            return stored.entry.scheme
+    return None
 
 
 class ChangeMaker:
@@ -84,7 +94,9 @@ class ChangeMaker:
         mesh_and_placements = sharding.layout_of_weight(layer, name)
 
         def make() -> Tensor:
-            values = self._survey.tensors(layer).ordinary(name) if given is None else given
+            values = given
+            if values is None:
+                values = self._survey.tensors(layer).ordinary(name)
             if dtype is not None:
                 values = cast(values, dtype)
             if mesh_and_placements is None:
@@ -99,6 +111,32 @@ class ChangeMaker:
         source_id = identity if given is None else id(given)
         return self._made_once((source_id, dtype, mesh_and_placements), make)
 
+    def _codes_and_scales(
+        self,
+        name: str,
+        stored: StoredWeight,
+        quantized: QuantizedTensor,
+        mesh_and_placements: Hashable,
+    ) -> tuple[StoredWeight, dict[str, Tensor]]:
+        """Returns a weight's record with its tie, and this rank's part of its codes and scales.
+
+        `name` is the weight's name in the plan. Tied layers that are sharded alike all get the
+        codes and scales that are made for the first of them.
+        """
+        first_name = name if stored.entry.tied_to is None else stored.entry.tied_to
+        # A weight that no other layer holds is not in `_ties`, and keeps its own, unshared Tie.
+        stored = replace(stored, tie=self._ties.get(first_name, stored.tie))
+
+        def record_and_codes() -> tuple[StoredWeight, dict[str, Tensor]]:
+            return stored, sharding.cut(stored, stored.held_tensors(quantized))
+
+        if not stored.tie.is_shared:
+            return record_and_codes()
+        tie_key = first_name, mesh_and_placements
+        first_stored, codes_and_scales = self._made_once(tie_key, record_and_codes)
+        # The record has to describe the shared codes, so it takes their names and axis order.
+        return stored.tied_to(first_stored), codes_and_scales
+
     def _converted_weight(
         self, layer: nn.Module, name: str
     ) -> tuple[StoredWeight, dict[str, Tensor]]:
@@ -110,37 +148,23 @@ class ChangeMaker:
         """
         entry = self._layers[name]
         mesh_and_placements = sharding.layout_of_weight(layer, entry.weight)
-        weight_sharding = (
-            None
-            if mesh_and_placements is None
-            else sharding.sharding_for(entry, *mesh_and_placements)
-        )
+        weight_sharding = None
+        if mesh_and_placements is not None:
+            weight_sharding = sharding.sharding_for(entry, *mesh_and_placements)
         rounded = self._weight_of(name)  # The whole weight once converted, and its input's scales.
         current = held(layer, entry.weight)  # A Parameter, or the record of a quantized weight.
         assert current is not None, "A computed weight is never converted."
-        stored = replace(
-            record_for(entry, rounded), trainable=is_trainable(current), sharding=weight_sharding
-        )
+        stored = record_for(entry, rounded)
+        stored = replace(stored, trainable=is_trainable(current), sharding=weight_sharding)
+
         # `cut` gives this rank's part of each tensor, which is all of it for an unsharded weight.
         dtype_and_input_scales = sharding.cut(stored, side_tensors(stored, rounded))
-        quantized = rounded.quantized
-        if quantized is None:  # A weight in a plain dtype has no codes.
+        if rounded.quantized is None:  # A weight in a plain dtype has no codes.
             return stored, dtype_and_input_scales
-        first_name = name if entry.tied_to is None else entry.tied_to
-        # A weight that no other layer holds is not in `_ties`, and keeps its own, unshared Tie.
-        stored = replace(stored, tie=self._ties.get(first_name, stored.tie))
-
-        def record_and_codes() -> tuple[StoredWeight, dict[str, Tensor]]:
-            return stored, sharding.cut(stored, stored.held_tensors(quantized))
-
-        if stored.tie.is_shared:
-            # Tied layers all get the codes and scales that are made for the first of them.
-            tie_key = first_name, mesh_and_placements
-            first_stored, codes_and_scales = self._made_once(tie_key, record_and_codes)
-        else:
-            first_stored, codes_and_scales = record_and_codes()
-        # The record has to describe the shared codes, so it takes their names and axis order.
-        return stored.tied_to(first_stored), dtype_and_input_scales | codes_and_scales
+        stored, codes_and_scales = self._codes_and_scales(
+            name, stored, rounded.quantized, mesh_and_placements
+        )
+        return stored, dtype_and_input_scales | codes_and_scales
 
     def _ordinary_values(
         self, layer: nn.Module, weights: Mapping[str, StoredWeight]
@@ -151,20 +175,19 @@ class ChangeMaker:
         parameter of a layer that is, or was, in a plain dtype. `weights` has the new records, by
         attribute, and the result goes by attribute too.
         """
-        schemes = [stored.entry.scheme for stored in weights.values()]
-        plain_dtype = next((scheme for scheme in schemes if isinstance(scheme, torch.dtype)), None)
+        plain_dtype = _plain_dtype_of(weights)
         old_weights = stored_weights(layer)  # The records from an earlier conversion, if any.
         was_cast = any(not stored.entry.is_quantized for stored in old_weights.values())
-        floating = _floating_parameters(layer)
-        changed = [*old_weights, *self._new_values.get(layer, ())]
+        floating_names = _floating_parameters(layer)
+        changed_names = [*old_weights, *self._new_values.get(layer, ())]
         if plain_dtype is not None or was_cast:
-            changed += floating
+            changed_names += floating_names
 
         values = {}
-        for name in dict.fromkeys(changed):
+        for name in dict.fromkeys(changed_names):  # Each name once, in order.
             if name in weights and weights[name].entry.is_quantized:  # It gets codes instead.
                 continue
-            takes_plain_dtype = name in floating or name in old_weights
+            takes_plain_dtype = name in floating_names or name in old_weights
             new_dtype = plain_dtype if takes_plain_dtype else None
             values[name] = self._unquantized_value(layer, name, new_dtype)
         return values

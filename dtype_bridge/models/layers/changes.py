@@ -83,6 +83,11 @@ class LayerChange(NamedTuple):
     tensors: NewTensors
 
 
+def _stored_names_of(weights: Mapping[str, StoredWeight]) -> list[str]:
+    """Returns the names of all the stored tensors that these records describe."""
+    return [name for stored in weights.values() for name in stored.tensor_names]
+
+
 def change_of(
     layer: nn.Module, weights: dict[str, StoredWeight], values: Mapping[str, Tensor]
 ) -> LayerChange:
@@ -90,13 +95,14 @@ def change_of(
 
     `values` has every stored tensor of `weights`, and any other tensor that changes.
     """
-    new_stored_names = [name for stored in weights.values() for name in stored.tensor_names]
+    new_stored_names = _stored_names_of(weights)
     # A scale for a whole tensor has no axis to shard, and is held as a buffer.
-    scalars = [name for name in new_stored_names if not values[name].dim()]
+    scalars = [name for name in new_stored_names if values[name].dim() == 0]
     ordinary_buffers = [
         name for name in values if name in buffers_of(layer) and name not in new_stored_names
     ]
     buffer_names = scalars + ordinary_buffers  # All the other values become Parameters.
+
     quantized_names = [name for name, stored in weights.items() if stored.entry.is_quantized]
     # The layer loses its old codes and scales, the weights now quantized, and what gets new values.
     replaced = {*stored_names(layer), *quantized_names, *values}
@@ -125,10 +131,8 @@ def _ordinary_order(layer: nn.Module) -> list[str]:
 def _parameter_order(layer: nn.Module, change: LayerChange) -> list[str]:
     """Returns the names of the layer's Parameters after the change, in order.
 
-    A weight's stored tensors take its place, so that `restore` gives the original order.
-
-    A weight in a plain dtype stays too, after its stored tensors. Those that are buffers are left
-    out.
+    A weight's stored tensors take its place, so that `restore` gives the original order. Those
+    that are buffers are left out. A weight in a plain dtype stays too, after its stored tensors.
     """
     order = []
     for name in _ordinary_order(layer):  # As in the unconverted layer: "weight", "bias".
@@ -191,35 +195,39 @@ class ChangeApplier:
         _, parameter = self._parameter_of[id(values)]
         return parameter
 
+    def _new_parameters(self, layer: nn.Module, change: LayerChange) -> dict[str, nn.Parameter]:
+        """Returns a Parameter for each of the change's tensors that is not a buffer, by name."""
+        new_stored_names = _stored_names_of(change.weights)
+        new_parameters = {}
+        for name, values in change.tensors.values.items():
+            if name in change.tensors.buffers:
+                continue
+            # A stored tensor replaces nothing, and so gets a frozen Parameter.
+            replaced = None if name in new_stored_names else held(layer, name)
+            new_parameters[name] = self._parameter(replaced, values)
+        return new_parameters
+
     def apply(self, layer: nn.Module, change: LayerChange) -> None:
         """Changes the layer's tensors and records. Its class is left to the caller."""
         # These are the layer's own dicts, so editing them changes the layer.
         parameters = parameters_of(layer)
         buffers = buffers_of(layer)
-        new_stored_names = {
-            name for stored in change.weights.values() for name in stored.tensor_names
-        }
-        # A stored tensor replaces nothing, and so gets a frozen Parameter. Any other replaces what
-        # the layer holds under its name.
-        new_parameters = {
-            name: self._parameter(None if name in new_stored_names else held(layer, name), values)
-            for name, values in change.tensors.values.items()
-            if name not in change.tensors.buffers
-        }
+        to_register = self._new_parameters(layer, change)
         if change.weights or stored_weights(layer):
             # Names come or go, so all the Parameters are registered anew, in the right order.
-            old_and_new = parameters | new_parameters
-            new_parameters = {
+            old_and_new = parameters | to_register
+            to_register = {
                 name: typing.cast(nn.Parameter, old_and_new[name])
                 for name in _parameter_order(layer, change)
             }
             parameters.clear()
             for name in stored_names(layer):  # The old ones, as the records are replaced last.
                 buffers.pop(name, None)
-        for name, parameter in new_parameters.items():
+        for name, parameter in to_register.items():
             parameters[name] = parameter
         for name in change.tensors.buffers:
             buffers[name] = change.tensors.values[name]
+
         # The records go under the attribute WEIGHTS, which a layer with no converted weight lacks.
         vars(layer).pop(WEIGHTS, None)
         if change.weights:

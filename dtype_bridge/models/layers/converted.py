@@ -52,7 +52,9 @@ def _attribute_of_cast_layer(layer: "Converted", name: str) -> Any:
     # Any of the layer's records names an empty tensor that has the dtype from before the cast.
     stored = next(iter(layer._dtype_bridge_weights.values()))
     ordinary_dtype = super(Converted, layer).__getattr__(stored.dtype_name).dtype
-    return value if value.dtype == ordinary_dtype else lazily_cast(value, ordinary_dtype)  # type: ignore[arg-type]
+    if value.dtype == ordinary_dtype:
+        return value
+    return lazily_cast(value, ordinary_dtype)  # type: ignore[arg-type]
 
 
 def _buffers_unless_for_fsdp(layer: "Converted", recurse: bool = True) -> Iterator[Tensor]:
@@ -78,12 +80,14 @@ def _weight_property(name: str) -> property:
 
 
 def _freeze_stored(layer: nn.Module) -> None:
+    """Freezes those of the layer's stored tensors that are Parameters."""
     for name in stored_names(layer):
         if (parameter := parameters_of(layer).get(name)) is not None:
             freeze(parameter)
 
 
 def _refuse_to_set(layer: nn.Module, name: str) -> None:
+    """Raises if `name` is one of the layer's quantized weights."""
     stored = stored_weights(layer).get(name)
     if stored is not None and stored.entry.is_quantized:
         raise ArgumentError(f"{name} is quantized and cannot be set. Call models.restore first.")
@@ -181,8 +185,10 @@ class Converted(Derived, ModuleWithStorageHooks):
         _freeze_stored(self)
 
     def extra_repr(self) -> str:
+        """Returns the base class's description, followed by the first weight's schemes."""
         entry = next(iter(self._dtype_bridge_weights.values())).entry
-        parts = [super().extra_repr(), f"scheme={entry.scheme and target_name(entry.scheme)}"]
+        scheme_name = None if entry.scheme is None else target_name(entry.scheme)
+        parts = [super().extra_repr(), f"scheme={scheme_name}"]
         if entry.activations:
             parts.append(f"activations={entry.activations}")
         return ", ".join(filter(None, parts))
@@ -211,7 +217,11 @@ class Converted(Derived, ModuleWithStorageHooks):
         return stand_in(self, weights, x, *args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Runs the layer. An eager call of a Linear or Conv1D tries the fast path first."""
+        """Runs the layer. An eager call of a Linear or Conv1D tries the fast path first.
+
+        A call whose first argument is no tensor goes to the base class's forward. Any other goes
+        the general way. Every call runs this, so its steps are not functions of their own.
+        """
         is_eager = not torch.compiler.is_compiling()
         if is_eager and self._dtype_bridge_is_matrix and len(args) == 1 and not kwargs:
             # It gives None if, say, autograd or a tracer has to see the call.
@@ -223,6 +233,7 @@ class Converted(Derived, ModuleWithStorageHooks):
                 "torch.jit.trace cannot record a converted layer. Use torch.export, or for ONNX, "
                 "dtype_bridge.integrations.onnx.export."
             )
+
         (stand_in,) = self._dtype_bridge_forward
         # A stand-in takes its input by position. torch calls it `input`, and Conv1D `x`.
         if stand_in is not None and not args:
@@ -231,6 +242,7 @@ class Converted(Derived, ModuleWithStorageHooks):
                 args = (kwargs.pop(keyword),)
         if not (args and isinstance(args[0], Tensor)):  # There is no input that we could quantize.
             return super().forward(*args, **kwargs)
+
         # Offloading hooks put their own `forward` on the instance.
         may_be_offloaded = is_eager and "forward" in vars(self)
         if may_be_offloaded and stand_in is not None and torch.is_grad_enabled():

@@ -80,13 +80,14 @@ def _first_run(
     static_scales = tensors[1:weight_start]
     quantizer = quantizer_for(x, input_format(entry), is_static=bool(static_scales))
     quantize_input = quantizer.found  # It gives the codes, and the scales that are not static.
-    # [x, static scales, weight, bias] -> [codes and dynamic scales, static scales, weight, bias]
-    leaves = quantize_input(x, static_scales) + tensors[1:]
+    codes_and_dynamic_scales = quantize_input(x, static_scales)
+    leaves = codes_and_dynamic_scales + tensors[1:]  # They take the place of x in the list.
     # It takes just the input's leaves, from the front of the list.
     quantized_x = from_leaves(quantizer.request.spec, iter(leaves))
     multiply, results = first_call(call_of(operator, quantized_x, weight, layer.bias), leaves)
 
     def quantize_and_multiply(tensors: list[Tensor]) -> list[Tensor]:
+        # It builds `leaves` as above, in one expression because every call runs it.
         return multiply(quantize_input(tensors[0], tensors[1:weight_start]) + tensors[1:])
 
     return quantize_and_multiply, results
@@ -102,18 +103,22 @@ def _can_be_prepared(tensors: list[Tensor]) -> bool:
 def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Tensor | None:
     """Returns the output of a Linear or a Conv1D, or None if the call has to go the general way.
 
+    The first call with given shapes, strides and dtypes is checked in full, and leaves a prepared
+    run in the cache. Later calls only look that run up and call it.
+
     Every such layer's call runs this, so its steps are not functions of their own.
     """
     memo = vars(stored)  # The record is frozen, but its dict takes what is worked out from it.
     if _DIRECT_CALL not in memo:
         memo[_DIRECT_CALL] = _direct_call_for(stored)
-    direct = memo[_DIRECT_CALL]
-    if direct is None:
+    direct_call: _DirectCall | None = memo[_DIRECT_CALL]
+    if direct_call is None:
         return None
 
     # Leave to the general way what a subclass, a tracer or autograd has to see.
-    # `is_neg` marks a view whose negation is not yet in its memory.
-    if type(x) is not Tensor or x.is_nested or compat.is_observed() or x.is_neg():
+    if type(x) is not Tensor or x.is_nested or compat.is_observed():
+        return None
+    if x.is_neg():  # It is a view whose negation is not yet in its memory.
         return None
     parameters = compat.parameters_of(layer)
     if "bias" not in parameters:  # A parametrization computes it.
@@ -124,10 +129,10 @@ def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Te
 
     # Collect the tensors: the input, its static scales, the weight's leaves and any bias.
     out_dtype = None  # None if the result needs no cast.
-    if direct.changes_input or compat.is_any_autocast_enabled():
+    if direct_call.changes_input or compat.is_any_autocast_enabled():
         compute_dtype, out_dtype = compute_and_output_dtypes(stored.entry, x)
         x = rotated(x.to(compute_dtype), stored.entry.rotate)
-    tensors = [x, *compat.tensors_named(layer, direct.names)]
+    tensors = [x, *compat.tensors_named(layer, direct_call.names)]
     if bias is not None:
         tensors.append(bias)
 
@@ -136,13 +141,14 @@ def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Te
     signature = extension.signature(tensors, _PLAIN)  # None if one is of another class.
     # Those of torch's settings that the choice of a kernel depends on, such as TF32.
     gpu_settings = settings_key(LINEAR, is_cuda) if is_cuda else None
-    key = direct.key, signature, gpu_settings
-    run = CACHE.calls[is_cuda].get(key)  # There is one cache for the CPU, and one for GPUs.
+    run_key = direct_call.key, signature, gpu_settings
+    prepared_runs = CACHE.calls[is_cuda]  # There is one cache for the CPU, and one for GPUs.
+    run = prepared_runs.get(run_key)
     if run is not None:
         (y,) = run(tensors)
     elif signature is not None and _can_be_prepared(tensors):
         run, (y,) = _first_run(layer, stored, tensors)
-        CACHE.calls[is_cuda].keep(key, run)
+        prepared_runs.keep(run_key, run)
     else:
         return None
     return y if out_dtype is None else y.to(out_dtype)

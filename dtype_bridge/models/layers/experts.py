@@ -75,8 +75,8 @@ def _llama4(layer: Experts, multiply: Multiply, hidden_states: Tensor) -> Tensor
     target_of_row, order = target_of_row.sort(stable=True)
     offsets = _offsets(target_of_row, expert_count)
     gate, up = multiply("gate_up_proj", x[order], offsets).chunk(2, -1)
-    # Indexing by `order.argsort()` undoes the sort.
-    return multiply("down_proj", up * layer.act_fn(gate), offsets)[order.argsort()]
+    sorted_outputs = multiply("down_proj", up * layer.act_fn(gate), offsets)
+    return sorted_outputs[order.argsort()]  # The sort is undone.
 
 
 def run_experts(layer: Experts, multiply: Multiply, *args: Any, **kwargs: Any) -> Tensor:

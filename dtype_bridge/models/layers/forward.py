@@ -46,6 +46,13 @@ Weights = Mapping[str, StoredWeight]
 StandIn = Callable[..., Tensor]
 
 
+def _local_input_scales(stored: StoredWeight, tensors: Tensors) -> ScaleOptions:
+    """Returns the input's static scales as plain tensors, in the form `quantize_part` takes."""
+    by_keyword = stored.input_scales(tensors)
+    scales: dict[str, Any] = {keyword: local(scale) for keyword, scale in by_keyword.items()}
+    return ScaleOptions(**scales)
+
+
 def _input_operand(
     stored: StoredWeight, tensors: Tensors, x: Tensor, is_compiled: bool = False
 ) -> Operand:
@@ -70,11 +77,11 @@ def _input_operand(
         static_scales = [local(scale) for scale in static_scales]
         weight_cuts = Cuts.of(stored.sharding.mesh, stored.sharding.placements)
         # The input's last axis is cut as the weight's input axis is. None says that it is whole.
-        if (input_cuts := weight_cuts.moved({entry.in_axis: -1})) is not None:
+        input_cuts = weight_cuts.moved({entry.in_axis: -1})
+        if input_cuts is not None:
             # This rank has only some columns, and a scale may span those of other ranks too.
-            by_keyword = stored.input_scales(tensors).items()
-            scales: dict[str, Any] = {keyword: local(scale) for keyword, scale in by_keyword}
-            return quantize_part(x, entry.activations, input_cuts, ScaleOptions(**scales))
+            scale_options = _local_input_scales(stored, tensors)
+            return quantize_part(x, entry.activations, input_cuts, scale_options)
     return quantized_input(x, input_format(entry), static_scales, for_operator=is_compiled)
 
 
@@ -88,13 +95,17 @@ def _weight_operand(
     """
     if stored.names is None:  # It is in a plain dtype.
         weight = tensors[stored.entry.weight]
-        return (weight if stored.sharding is None else local(weight)).to(dtype)
+        if stored.sharding is not None:
+            weight = local(weight)
+        return weight.to(dtype)
     # `held_groups` is 1 for all but a grouped transposed convolution with a scale for each row.
     if is_compiled and stored.sharding is None and stored.entry.held_groups == 1:
         return stored.quantized(tensors, dtype, for_operator=True)
     q = local_weight(stored, tensors, dtype)
+    if stored.entry.held_groups == 1:
+        return q
     # Such a convolution holds its groups on an extra axis, so it is dequantized.
-    return q if stored.entry.held_groups == 1 else stored.decoded(q)
+    return stored.decoded(q)
 
 
 def _cut_matrix(
@@ -132,6 +143,7 @@ def _product(
     compute_dtype, out_dtype = compute_and_output_dtypes(stored.entry, x)
 
     def multiply(x: Tensor, bias: Tensor | None) -> Tensor:
+        """Runs the operator on plain tensors: the whole input and bias, or this rank's parts."""
         if x.dtype != compute_dtype:  # Comparing costs less than a call of `to` that does nothing.
             x = x.to(compute_dtype)
         x, operator = bind(layer, x, *args, **kwargs)
@@ -152,6 +164,7 @@ def _product(
     if bias is not None and stored.names is None:
         # The layer is in a plain dtype, and adds its bias in the dtype that it had before.
         bias = bias.to(tensors[stored.dtype_name].dtype)
+
     weight_cut = _cut_matrix(stored, tensors, x, stored.entry.in_axis)  # None unless on DTensors.
     if weight_cut is None:
         return multiply(x, bias)
@@ -172,16 +185,18 @@ def _expert_product(
     tensors = own_tensors(layer)
     if stored is None:  # A checkpoint may hold one of the two stacks unquantized.
         # It gets a record with the settings of the quantized stack, but no scheme.
-        (other,) = weights.values()
-        entry = replace(other.entry, weight=name, scheme=None, activations=None)
-        stored = StoredWeight(entry=entry, dtype_name=other.dtype_name)
+        (quantized_stack,) = weights.values()
+        entry = replace(quantized_stack.entry, weight=name, scheme=None, activations=None)
+        stored = StoredWeight(entry=entry, dtype_name=quantized_stack.dtype_name)
     compute_dtype, out_dtype = compute_and_output_dtypes(stored.entry, x)
-    operand = _input_operand(stored, tensors, x.to(compute_dtype))
-    w = _weight_operand(stored, tensors, compute_dtype)
-    return experts.product(layer, name, stored.entry.in_axis, operand, w, offsets).to(out_dtype)
+    input_operand = _input_operand(stored, tensors, x.to(compute_dtype))
+    weight_operand = _weight_operand(stored, tensors, compute_dtype)
+    y = experts.product(layer, name, stored.entry.in_axis, input_operand, weight_operand, offsets)
+    return y.to(out_dtype)
 
 
 def _experts(layer: nn.Module, weights: Weights, *args: Any, **kwargs: Any) -> Tensor:
+    """Runs a module of experts, with our grouped products in place of its own."""
     multiply = functools.partial(_expert_product, layer, weights)
     return experts.run_experts(typing.cast(experts.Experts, layer), multiply, *args, **kwargs)
 

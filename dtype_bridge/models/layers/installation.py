@@ -79,6 +79,15 @@ def trial_layer(survey: Survey, layers: Mapping[str, LayerPlan], weight_of: Weig
     return trial
 
 
+def _converted_bytes(change: LayerChange) -> int:
+    """Returns the bytes that the change's weights take once they are converted."""
+    return sum(stored.entry.nbytes for stored in change.weights.values())
+
+
+def _has_only_meta_parameters(layer: nn.Module) -> bool:
+    return all(parameter.is_meta for parameter in layer.parameters(recurse=False))
+
+
 class _Prepared(NamedTuple):
     change: LayerChange  # For an offloaded layer, with placeholders for its tensors.
     staged: StagedOffload | None
@@ -126,17 +135,16 @@ class _Installation:
         places = self._survey.places  # Each offloaded layer -> where its tensors are.
         spare_bytes = max((entry.held_bytes for entry in self._survey.layers.values()), default=0)
         for layer, converted_names in self._converted_names_of.items():
-            if layer in places and places[layer].is_on_disk:
+            is_offloaded = layer in places
+            if is_offloaded and places[layer].is_on_disk:
                 self._kept[layer] = self._prepare(layer)
-            # A layer in memory is tried only if it has weights to convert.
-            elif converted_names:
+            elif converted_names:  # A layer in memory is tried only if it has weights to convert.
                 prepared = self._prepare(layer)
-                weights = prepared.change.weights.values()
-                spare_bytes -= sum(stored.entry.nbytes for stored in weights)
-                frees_nothing = all(each.is_meta for each in layer.parameters(recurse=False))
-                if spare_bytes >= 0 or (frees_nothing and layer not in places):
+                spare_bytes -= _converted_bytes(prepared.change)
+                is_meta_layer = _has_only_meta_parameters(layer) and not is_offloaded
+                if spare_bytes >= 0 or is_meta_layer:
                     self._kept[layer] = prepared
-                del prepared, weights  # Their memory is free before the next layer is tried.
+                del prepared  # Its memory is free before the next layer is tried.
             advance()
         # diffusers offloads a group of layers to one file, which can be written only now.
         for place in places.values():
@@ -154,8 +162,10 @@ class _Installation:
         """Makes the changes one by one, which frees each old weight before the next is made."""
         applier = ChangeApplier()
         for layer in self._converted_names_of:
-            # A change that `_try_layers` did not keep is worked out now.
-            change, staged = self._kept.pop(layer) if layer in self._kept else self._prepare(layer)
+            if layer in self._kept:
+                change, staged = self._kept.pop(layer)
+            else:
+                change, staged = self._prepare(layer)
             _apply(applier, layer, change)
             # An offloaded layer got only placeholders. The offloader gets the real tensors.
             if staged is not None:
@@ -172,6 +182,36 @@ def refuse_fsdp(survey: Survey, changed: Collection[nn.Module]) -> None:
                 f"{shown(name)} is sharded by FSDP, which fixes the Parameters that it has. "
                 "Convert, load and restore a model before you call fully_shard."
             )
+
+
+def _modules_to_change(
+    survey: Survey,
+    layers: Mapping[str, LayerPlan],
+    restored: Collection[nn.Module],
+    new_values: NewValues,
+) -> dict[nn.Module, list[str]]:
+    """Returns each module that changes, with the plan's names of its weights to convert.
+
+    A module that is only restored, or that only gets new values, has no such names.
+    """
+    converted_names_of = {
+        survey.modules[module_name]: names for module_name, names in by_module(layers).items()
+    }
+    to_restore = [module for module in restored if stored_weights(module)]  # Converted ones only.
+    for module in [*to_restore, *new_values]:
+        converted_names_of.setdefault(module, [])
+    return converted_names_of
+
+
+def _replace_cache_scales(
+    survey: Survey, restored: Collection[nn.Module], cache_scales: Mapping[str, dict[str, Tensor]]
+) -> None:
+    """Takes the KV-cache scales off the restored modules, and gives attentions their new ones."""
+    rescaled = [survey.modules[name] for name in cache_scales]
+    for module in [*restored, *rescaled]:
+        kv_cache.detach(module)  # It does nothing to a module with no quantized cache.
+    for name, scales in cache_scales.items():
+        kv_cache.attach(survey.modules[name], scales, survey.device_of(name))
 
 
 def install(
@@ -195,17 +235,10 @@ def install(
     """
     # A script says which functional calls in one module's forward are quantized, and how.
     scripts = static_setup.scripts(plan, survey)
-    converted_names_of = {
-        survey.modules[module]: names for module, names in by_module(layers).items()
-    }
-    to_restore = filter(stored_weights, restored)  # The others are ordinary already.
-    for module in *to_restore, *new_values:
-        # It changes, though none of its weights is converted.
-        converted_names_of.setdefault(module, [])
+    converted_names_of = _modules_to_change(survey, layers, restored, new_values)
     refuse_fsdp(survey, converted_names_of)
-    installation = _Installation(
-        survey, ChangeMaker(survey, layers, weight_of, new_values), converted_names_of
-    )
+    make_change = ChangeMaker(survey, layers, weight_of, new_values)
+    installation = _Installation(survey, make_change, converted_names_of)
     step_count = 2 * len(converted_names_of)  # Each module is tried, and then changed.
     with (
         torch.inference_mode(False),
@@ -221,9 +254,5 @@ def install(
                 take_off_recipe(layer)  # Undoes any `training.convert`.
             installation.change_layers(advance)
             static_setup.set_up(survey, scripts)
-            rescaled = [survey.modules[name] for name in cache_scales]
-            for module in [*restored, *rescaled]:
-                kv_cache.detach(module)  # It does nothing to a module with no quantized cache.
-            for name, scales in cache_scales.items():
-                kv_cache.attach(survey.modules[name], scales, survey.device_of(name))
+            _replace_cache_scales(survey, restored, cache_scales)
             update_methods(survey.model)  # Such as `save_pretrained` and `num_parameters`.

@@ -153,8 +153,9 @@ def has_cache(module: nn.Module) -> bool:
     """Whether it is a self-attention of transformers' that puts its keys and values in a cache."""
     projects_keys = not _KEY_PROJECTIONS.isdisjoint(children_of(module))
     is_attention = projects_keys and type(module).__name__.endswith("Attention")
-    is_in_decoder_only = not getattr(getattr(module, "config", None), "is_encoder_decoder", False)
-    if not (is_attention and is_in_decoder_only):
+    config = getattr(module, "config", None)
+    is_in_encoder_decoder = getattr(config, "is_encoder_decoder", False)
+    if not is_attention or is_in_encoder_decoder:
         return False
     cache_keyword, _ = hf.cache_argument(type(module))
     return bool(cache_keyword)  # It is "" if the forward takes no cache.

@@ -79,7 +79,8 @@ def intercepted(
         return (*args[:position], cache, *args[position + 1 :]), kwargs
     # The caller may spell the keyword otherwise than the signature does.
     keyword = next((name for name in hf.CACHE_KEYWORDS if name in kwargs), keyword)
-    return args, kwargs | {keyword: _InterceptedCache(kwargs.get(keyword), intercept)}
+    cache = _InterceptedCache(kwargs.get(keyword), intercept)
+    return args, kwargs | {keyword: cache}
 
 
 def _rounded(x: Tensor, scale: Tensor) -> Tensor:
@@ -89,8 +90,10 @@ def _rounded(x: Tensor, scale: Tensor) -> Tensor:
     """
     scale = scale.view(-1, 1, 1)
     if exporter.is_exporting_to_onnx():
-        return (exporter.current().nearest(x / scale, format_of("fp8")) * scale).to(x.dtype)
-    return (quantize(x / scale, "fp8", scale=1.0).dequantize() * scale).to(x.dtype)
+        fp8_values = exporter.current().nearest(x / scale, format_of("fp8"))
+    else:
+        fp8_values = quantize(x / scale, "fp8", scale=1.0).dequantize()
+    return (fp8_values * scale).to(x.dtype)
 
 
 def round_keys_and_values(

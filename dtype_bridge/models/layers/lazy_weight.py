@@ -65,12 +65,16 @@ class LazyWeight(TensorWithoutMemory):
         outlines = operator(self._outline, *args, **kwargs)
         # Cached, so that the several views of a `split` run it once, and each takes its own item.
         decode = functools.cache(lambda: operator(self._decoded, *args, **kwargs))
+
+        def decode_item(index: int) -> Tensor:
+            return decode()[index]
+
         # torch requires a view to be an inference tensor exactly if its base is one.
         with torch.inference_mode(self.is_inference()):
             if isinstance(outlines, Tensor):
                 return self.of(outlines, self.device, decode)
             return [
-                self.of(outline, self.device, functools.partial(lambda n: decode()[n], index))
+                self.of(outline, self.device, functools.partial(decode_item, index))
                 for index, outline in enumerate(outlines)
             ]
 

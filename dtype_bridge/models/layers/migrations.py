@@ -89,7 +89,8 @@ def _child_names(weight: str) -> tuple[str, str]:
 
     They are "stored_weight" and "stored_input", or "stored_up_proj" and "stored_up_proj_input".
     """
-    return f"stored_{weight}", "stored_input" if weight == "weight" else f"stored_{weight}_input"
+    input_child_name = "stored_input" if weight == "weight" else f"stored_{weight}_input"
+    return f"stored_{weight}", input_child_name
 
 
 def _weight_from_child(
@@ -105,13 +106,15 @@ def _weight_from_child(
     # A child named its tensors "data_<format>" and "scale_<format>", with "_128x4" if swizzled.
     scale_name = f"scale_{format_of(scheme.scale).name}"
     is_swizzled = scale_name + SWIZZLED in tensors
+    if is_swizzled:
+        scale_name += SWIZZLED
     data = tensors[f"data_{format_of(scheme.element).name}"]
     packed_axis = axes_of(axis)[-1]
     # The codes are laid out with their packed axis innermost.
     data = data.movedim(packed_axis, -1).contiguous().movedim(-1, packed_axis)
     return QuantizedTensor(
         data,
-        tensors[scale_name + SWIZZLED if is_swizzled else scale_name],
+        tensors[scale_name],
         scheme,
         global_scale=tensors.get("global_scale"),
         zero_point=tensors.get("zero_point"),
@@ -131,8 +134,9 @@ def _unfolded(q: QuantizedTensor, gain: Tensor | None, entry: LayerPlan) -> Quan
     if gain is None:
         return q
     folded = q.dequantize(torch.float32)
-    along_channels = [-1 if axis == entry.out_axes[0] else 1 for axis in range(folded.dim())]
-    gain = gain.to(folded.device).view(along_channels)
+    # The gain has one value for each output channel, and broadcasts over the other axes.
+    gain_shape = [-1 if axis == entry.out_axes[0] else 1 for axis in range(folded.dim())]
+    gain = gain.to(folded.device).view(gain_shape)
     values = torch.where(gain == 0, 0, folded / gain)
     return quantize(values, q.scheme, q.axis, entry.scale_rule)._with(dtype=q.dtype)
 
@@ -167,10 +171,22 @@ def _pickled_weight(
     )
 
 
+def _upgrade_child_once(
+    child: OldChild, stored: StoredWeight, quantized: QuantizedTensor, applier: ChangeApplier
+) -> _Upgraded:
+    """Returns the record, codes and applier of the first layer that was upgraded with this child.
+
+    They are left on the child, so that tied layers, which share one, stay tied.
+    """
+    if child.upgraded is None:
+        child.upgraded = _Upgraded(stored, stored.held_tensors(quantized), applier)
+    else:  # A tied layer has had the same child.
+        child.upgraded.stored.tie.is_shared = True
+    return child.upgraded
+
+
 def upgrade_layer(layer: nn.Module) -> None:
     """Moves the tensors of an unpickled layer out of its children.
-
-    A child that tied layers share remembers what was made of it, so that they stay tied.
 
     The old children are removed, and the layer gets a record and tensors for each weight, as if it
     had just been converted. A folded batch norm's gain is divided out of the weight.
@@ -183,23 +199,15 @@ def upgrade_layer(layer: nn.Module) -> None:
     applier = ChangeApplier()
     for weight_name, entry in entries.items():
         child, input_child = [children.pop(name, None) for name in _child_names(weight_name)]
-        # What the two children hold, and then the StoredWeight that describes it.
         old_weight = _pickled_weight(layer, entry, child, input_child, gain)
         stored = replace(record_for(entry, old_weight), trainable=child.trainable)
         # The empty tensor that holds the weight's dtype, and its input's static scales.
         new_tensors |= side_tensors(stored, old_weight)
         if old_weight.quantized is not None:  # A weight in a plain dtype has no codes.
-            # The first layer with this child makes the codes and scales, and leaves them on it.
-            if child.upgraded is None:
-                child.upgraded = _Upgraded(
-                    stored, stored.held_tensors(old_weight.quantized), applier
-                )
-            else:  # A tied layer has had the same child.
-                child.upgraded.stored.tie.is_shared = True
-            # Tied layers take the first one's applier too, which gives them the same Parameters.
-            first_stored, codes, applier = child.upgraded
-            stored = stored.tied_to(first_stored)
-            new_tensors |= codes
+            first = _upgrade_child_once(child, stored, old_weight.quantized, applier)
+            stored = stored.tied_to(first.stored)
+            new_tensors |= first.codes
+            applier = first.applier  # One applier gives tied layers the same Parameters.
         weights[weight_name] = stored
     applier.apply(layer, change_of(layer, weights, new_tensors))
 
@@ -214,8 +222,9 @@ def _pop_and_check_scheme(
     if _SCHEME not in given:
         return True
     rotation = {} if rotate is None else {"rotate": rotate}
-    text = bytes(given.pop(_SCHEME).tolist()).decode(errors="replace")
-    return scheme is not None and text == json.dumps(to_fields(scheme) | rotation)
+    json_bytes = bytes(given.pop(_SCHEME).tolist())
+    given_json = json_bytes.decode(errors="replace")
+    return scheme is not None and given_json == json.dumps(to_fields(scheme) | rotation)
 
 
 def _pop_prefixed(state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
@@ -226,33 +235,48 @@ def _pop_prefixed(state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
 
 def _upgraded_tensors(
     stored: StoredWeight,
-    given: dict[str, Tensor],
+    weight_tensors: dict[str, Tensor],
     input_tensors: dict[str, Tensor],
     gain: Tensor | None,
 ) -> dict[str, Tensor] | None:
     """Returns a weight's tensors as a layer holds them now, or None if they are of another plan.
 
-    `given` has the tensors of the old child for the weight, and `input_tensors` those of the child
-    for its input. The "scheme" entry is removed from both. `gain` is that of any folded batch norm.
+    `weight_tensors` and `input_tensors` are those of the old children for the weight and for its
+    input. The "scheme" entry is removed from both. `gain` is that of any folded batch norm.
     """
     entry = stored.entry
     scheme = entry.scheme if isinstance(entry.scheme, Scheme) else None
-    has_weight_scheme = _pop_and_check_scheme(given, scheme, entry.rotate)
+    has_weight_scheme = _pop_and_check_scheme(weight_tensors, scheme, entry.rotate)
     has_input_scheme = _pop_and_check_scheme(input_tensors, entry.activations, rotate=None)
     has_same_schemes = has_weight_scheme and has_input_scheme
     has_same_input_scales = input_tensors.keys() == stored.input_names.keys()
-    has_codes_if_quantized = bool(given) == (scheme is not None)
+    has_codes_if_quantized = bool(weight_tensors) == (scheme is not None)
     if not (has_same_schemes and has_same_input_scales and has_codes_if_quantized):
         return None
+
     # An old input scale, such as "scale", gets its present name and is held as integer bits.
     tensors = {stored.input_names[keyword]: as_integers(x) for keyword, x in input_tensors.items()}
     if scheme is None:  # The weight is unquantized, so the children had only the input's scales.
         return tensors
     try:
-        q = _weight_from_child(entry, given, stored.axis, torch.float32)
+        q = _weight_from_child(entry, weight_tensors, stored.axis, torch.float32)
     except (KeyError, IndexError, ArgumentError):  # Their names, ranks or shapes do not fit.
         return None
     return tensors | stored.held_tensors(_unfolded(q, gain, entry))
+
+
+def _summary_of_children(
+    weight_tensors: dict[str, Tensor], input_tensors: dict[str, Tensor]
+) -> str:
+    """Returns the names and shapes of both old children's tensors, as one line for an error."""
+    labelled_inputs = {f"input {name}": tensor for name, tensor in input_tensors.items()}
+    return summary(weight_tensors | labelled_inputs)
+
+
+def _new_dtype_holder(layer: nn.Module, stored: StoredWeight, device: torch.device) -> Tensor:
+    """Returns an empty tensor like the one that holds the weight's dtype in the layer."""
+    dtype_holder = own_tensors(layer)[stored.dtype_name]
+    return torch.empty(dtype_holder.shape, dtype=dtype_holder.dtype, device=device)
 
 
 def upgrade_state(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | None:
@@ -263,27 +287,21 @@ def upgrade_state(layer: nn.Module, state: dict[str, Any], prefix: str) -> str |
     """
     gain = _pop_prefixed(state, f"{prefix}{_NORM}.").get("gain")
     for weight_name, stored in stored_weights(layer).items():
-        weight_tensors, input_tensors = [
-            _pop_prefixed(state, f"{prefix}{name}.") for name in _child_names(weight_name)
-        ]
+        child_name, input_child_name = _child_names(weight_name)
+        weight_tensors = _pop_prefixed(state, f"{prefix}{child_name}.")
+        input_tensors = _pop_prefixed(state, f"{prefix}{input_child_name}.")
         if not weight_tensors and not input_tensors:  # It has no old children to rewrite.
             continue
         # It is for the error, and is made now because the next call removes entries.
-        given_summary = summary(
-            weight_tensors | {f"input {name}": tensor for name, tensor in input_tensors.items()}
-        )
+        given_summary = _summary_of_children(weight_tensors, input_tensors)
         tensors = _upgraded_tensors(stored, weight_tensors, input_tensors, gain)
         if tensors is None:
-            scheme = stored.entry.scheme
             return (
-                f"{prefix}{weight_name} is in {scheme}, but the state dict has {given_summary}. "
-                + OTHER_PLAN
+                f"{prefix}{weight_name} is in {stored.entry.scheme}, but the state dict has "
+                f"{given_summary}. {OTHER_PLAN}"
             )
-        # Old state dicts lack the empty tensor that holds the dtype, so it is made here.
-        dtype_holder = own_tensors(layer)[stored.dtype_name]
         device = next(iter(tensors.values())).device
-        tensors[stored.dtype_name] = torch.empty(
-            dtype_holder.shape, dtype=dtype_holder.dtype, device=device
-        )
+        # Old state dicts lack the empty tensor that holds the dtype.
+        tensors[stored.dtype_name] = _new_dtype_holder(layer, stored, device)
         state.update({prefix + name: tensor for name, tensor in tensors.items()})
     return None

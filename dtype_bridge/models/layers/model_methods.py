@@ -12,7 +12,13 @@ from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.offloading.diffusers import unset_tensors
 from dtype_bridge._compat.torch import parameters_of, remove_state_dict_hook
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.layers.storage import StoredWeight, held, prefix_of, stored_weights
+from dtype_bridge.models.layers.storage import (
+    StoredWeight,
+    held,
+    prefix_of,
+    stored_names,
+    stored_weights,
+)
 
 
 def _holds_quantized_weights(model: nn.Module) -> bool:
@@ -40,15 +46,15 @@ class ModelMethod:
         return model
 
     def call_original(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the method of the model's class, which this object hides."""
         return getattr(type(self.model), self.name)(self.model, *args, **kwargs)
 
 
 def _saves_only_adapters(model: nn.Module) -> bool:
     """Whether it is peft's model, or one of transformers' with adapters of its own."""
     is_transformers = hasattr(type(model), "base_model_prefix")
-    return hasattr(type(model), "get_base_model") or (
-        is_transformers and hf.has_own_adapters(model)
-    )
+    is_peft = hasattr(type(model), "get_base_model")
+    return is_peft or (is_transformers and hf.has_own_adapters(model))
 
 
 def _is_library_model(model: nn.Module) -> bool:
@@ -71,6 +77,29 @@ class QuantizedSave(ModelMethod):
         return save(self.model, *args, **kwargs)
 
 
+def _count_stored_elements(model: nn.Module) -> int:
+    """Returns the number of elements in the Parameters that converting added, each counted once."""
+    size_by_id: dict[int, int] = {}
+    for layer in model.modules():
+        for name in stored_names(layer):
+            parameter = parameters_of(layer).get(name)
+            if parameter is not None:
+                size_by_id[id(parameter)] = parameter.numel()
+    return sum(size_by_id.values())
+
+
+def _count_quantized_values(model: nn.Module, exclude_embeddings: bool) -> int:
+    """Returns the number of values in the quantized weights. Of tied ones, the first counts."""
+    size_by_tie: dict[int, int] = {}  # By the id of the Tie, which tied weights share.
+    for layer in model.modules():
+        is_excluded = exclude_embeddings and isinstance(layer, nn.Embedding)
+        for stored in stored_weights(layer).values():
+            if stored.entry.is_quantized:
+                size = 0 if is_excluded else math.prod(stored.shape)
+                size_by_tie.setdefault(id(stored.tie), size)
+    return sum(size_by_tie.values())
+
+
 class ParameterCount(ModelMethod):
     """Counts a quantized weight by its values, and not by the bytes of its codes and scales."""
 
@@ -81,21 +110,13 @@ class ParameterCount(ModelMethod):
 
         With `only_trainable` the original count is right, as no quantized weight is trained.
         """
-        # The original counts codes and scales, which are taken off below, and no quantized weight.
         original_count = self.call_original(only_trainable, exclude_embeddings)
         if only_trainable:
             return original_count
-        stored_sizes: dict[int, int] = {}  # By each Parameter's id.
-        weight_sizes: dict[int, int] = {}  # By the id of the Tie, which tied weights share.
-        for layer in self.model.modules():
-            for stored in stored_weights(layer).values():
-                parameters = [parameters_of(layer).get(name) for name in stored.tensor_names]
-                stored_sizes |= {id(each): each.numel() for each in parameters if each is not None}
-                is_excluded = exclude_embeddings and isinstance(layer, nn.Embedding)
-                if stored.entry.is_quantized:
-                    size = 0 if is_excluded else math.prod(stored.shape)
-                    weight_sizes.setdefault(id(stored.tie), size)
-        return original_count - sum(stored_sizes.values()) + sum(weight_sizes.values())
+        # The original counts codes and scales, and no quantized weight.
+        stored_count = _count_stored_elements(self.model)
+        quantized_count = _count_quantized_values(self.model, exclude_embeddings)
+        return original_count - stored_count + quantized_count
 
 
 class _State(OrderedDict[str, Any]):
@@ -164,9 +185,9 @@ def update_methods(model: nn.Module) -> None:
     Each submodule whose class needs an override gets it, and the hook `read_unset_tensors`, if it
     holds quantized weights. Otherwise it loses them. The root is always considered for the hook.
     """
+    overrides = [QuantizedSave, ParameterCount, WeightLookup]
     for module in model.modules():
-        methods = [QuantizedSave, ParameterCount, WeightLookup]
-        methods = [method for method in methods if hasattr(type(module), method.needs)]
+        methods = [method for method in overrides if hasattr(type(module), method.needs)]
         if not methods and module is not model:
             continue
         is_quantized = _holds_quantized_weights(module)

@@ -20,7 +20,8 @@ def _in_own_layout(tensor: Tensor, transform: Transform) -> Tensor:
     """
     if is_dtensor(tensor):
         return transform(tensor)
-    return transform(tensor.detach().view(-1)).view(tensor.shape).detach()
+    flat = tensor.detach().view(-1)
+    return transform(flat).view(tensor.shape).detach()
 
 
 def moved_only(tensor: Tensor, transform: Transform) -> Tensor:
@@ -72,6 +73,7 @@ def with_memory_format(stored: StoredWeight, transform: Transform) -> StoredWeig
     """Returns the record with the memory format that the transform gives a sample tensor."""
     if len(stored.shape) not in (4, 5):  # Only these ranks have a channels-last format.
         return stored
-    memory_format = getattr(torch, stored.memory_format)
-    sample = torch.empty([2] * len(stored.shape), memory_format=memory_format)
-    return replace(stored, memory_format=name_of_format(suggest_memory_format(transform(sample))))
+    old_format = getattr(torch, stored.memory_format)
+    sample = torch.empty([2] * len(stored.shape), memory_format=old_format)
+    new_format = suggest_memory_format(transform(sample))
+    return replace(stored, memory_format=name_of_format(new_format))

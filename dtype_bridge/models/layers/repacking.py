@@ -5,6 +5,7 @@ stack is one weight with a matrix for each expert.
 """
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from dtype_bridge.layouts.stored import Value
@@ -18,34 +19,63 @@ from dtype_bridge.tensors.views.shapes import with_plain_scales
 _LEAST_NORMAL_EXPONENT = -126  # Of float32.
 
 
+def _integer_values(stored: QuantizedTensor) -> Tensor:
+    """Returns a weight's integers minus any zero points, unscaled and in float32.
+
+    Its blocks have to run along its last axis.
+    """
+    element = format_of(stored.scheme.element)
+    columns = stored.shape[-1]
+    codes = unpack(as_bytes(stored.data), element.bits)[..., :columns]  # One a byte, unpadded.
+    values = decode(codes, element.name)
+    if stored.zero_point is not None:
+        zero_points = decode(as_bytes(stored.zero_point), element.name)
+        zero_points = zero_points.view(*values.shape[:-1], -1)  # [..., rows, groups]
+        block = stored.scheme.block
+        group_size = columns if block == (-1,) else block[0]  # A block of -1 is a whole row.
+        group_of_column = torch.arange(columns, device=values.device) // group_size
+        values -= zero_points[..., group_of_column]
+    return values
+
+
 def _integers_in(stored: QuantizedTensor, scheme: Scheme) -> QuantizedTensor | None:
     """Returns the same integers and scales in another integer type, as from uint4 to int4.
 
     Any zero point is subtracted from the integers. Returns None if they then do not fit the type.
     The blocks of `stored` have to run along its last axis.
     """
-    old_format = format_of(stored.scheme.element)
     new_format = format_of(scheme.element)
-    columns = stored.shape[-1]
-    # The codes are unpacked to one a byte, cut to the row's length, and decoded to float32.
-    values = decode(unpack(as_bytes(stored.data), old_format.bits)[..., :columns], old_format.name)
-    if stored.zero_point is not None:
-        zero_points = decode(as_bytes(stored.zero_point), old_format.name)
-        zero_points = zero_points.view(*values.shape[:-1], -1)
-        # A block of -1 is a whole row. Each column takes the zero point of its group.
-        group_size = columns if scheme.block == (-1,) else scheme.block[0]
-        values -= zero_points[..., torch.arange(columns, device=values.device) // group_size]
+    values = _integer_values(stored)
     if values.min() < new_format.min or values.max() > new_format.max:
         return None
-    padding = -columns % pack_size(new_format.bits)  # A row takes whole bytes.
-    data = pack(functional.pad(encode(values, new_format.name), (0, padding)), new_format.bits)
+    padding = -stored.shape[-1] % pack_size(new_format.bits)  # A row takes whole bytes.
+    codes = functional.pad(encode(values, new_format.name), (0, padding))
+    data = pack(codes, new_format.bits)
     return QuantizedTensor(data, stored.scale, scheme, shape=stored.shape)
+
+
+def _differ_only_in_integer_type(old: Scheme, new: Scheme) -> bool:
+    """Whether both are integers with the same groups along one axis and the same type of scale.
+
+    Only `old` may have a zero point.
+    """
+    has_same_groups = (old.block, old.scale) == (new.block, new.scale)
+    are_integers = format_of(old.element).kind == format_of(new.element).kind == "int"
+    return has_same_groups and are_integers and len(new.block) == 1 and not new.zero_point
 
 
 def keeps_mxfp4_codes(entry: LayerPlan, stored: Value) -> bool:
     """Whether a weight goes from MXFP4 to NVFP4 with nothing that would change its codes."""
     is_mxfp4 = isinstance(stored, QuantizedTensor) and stored.scheme == PRESETS["mxfp4"]
     return is_mxfp4 and entry.scheme == PRESETS["nvfp4"] and not (entry.rotate or entry.scale_rule)
+
+
+def _power_of_two_global_scale(amax: Tensor) -> Tensor:
+    """Returns the NVFP4 global scale for an MXFP4 matrix whose largest magnitude is `amax`."""
+    # With amax below 2^e, the global scale is 2^(e - 8). The smallest nonzero code is 0.5, so a
+    # block that has one has a scale of at most 2^e. Its relative scale, at most 256, fits E4M3.
+    exponent = torch.frexp(amax).exponent - 8
+    return torch.ldexp(torch.ones_like(amax), exponent.clamp(min=_LEAST_NORMAL_EXPONENT))
 
 
 def _mxfp4_in_nvfp4(
@@ -65,10 +95,8 @@ def _mxfp4_in_nvfp4(
     if shared is not None:
         low, high = shared
         amax = torch.full_like(amax, max(-low, high))
-    # With amax below 2^e, the global scale is 2^(e - 8). The smallest nonzero code is 0.5, so a
-    # block that has one has a scale of at most 2^e. Its relative scale, at most 256, fits E4M3.
-    exponent = torch.frexp(amax).exponent - 8
-    global_scale = torch.ldexp(torch.ones_like(amax), exponent.clamp(min=_LEAST_NORMAL_EXPONENT))
+    global_scale = _power_of_two_global_scale(amax)
+
     unswizzled = with_plain_scales(stored)
     block_scales = decode(as_bytes(unswizzled.scale), "e8m0")
     relative_scales = block_scales / global_scale[..., None, None]
@@ -103,17 +131,12 @@ def repacked(
     if keeps_mxfp4_codes(entry, stored):
         return _mxfp4_in_nvfp4(stored, entry, shared)
     if stored.scheme == scheme:
-        global_scale = stored.global_scale
-        has_global_scale_per_row = (
-            global_scale is not None and global_scale.dim() > entry.batch_dims
-        )
-        # The codes fit, but a layer holds only one global scale for each matrix.
-        return None if has_global_scale_per_row else stored
+        # The codes fit, but a layer holds only one global scale for each matrix, not for each row.
+        if stored.global_scale is not None and stored.global_scale.dim() > entry.batch_dims:
+            return None
+        return stored
 
-    # What is left is another integer type, with the same groups along one axis and no zero point.
-    has_same_groups = (stored.scheme.block, stored.scheme.scale) == (scheme.block, scheme.scale)
-    are_integers = format_of(stored.scheme.element).kind == format_of(scheme.element).kind == "int"
-    if not (has_same_groups and are_integers and len(scheme.block) == 1) or scheme.zero_point:
+    if not _differ_only_in_integer_type(stored.scheme, scheme):
         return None
     has_inputs_last = entry.in_axis % stored.ndim == stored.ndim - 1
     if has_inputs_last:

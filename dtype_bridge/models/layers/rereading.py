@@ -20,6 +20,16 @@ class _ViewOfStored(NamedTuple):
     device: torch.device
 
 
+def _stored_names_by_memory(layer: nn.Module) -> dict[tuple[int, int], str]:
+    """Returns the names of the layer's stored tensors, by their address and size in bytes."""
+    tensors = own_tensors(layer)
+    return {
+        (tensors[name].data_ptr(), tensors[name].nbytes): name
+        for name in stored_names(layer)
+        if tensors[name].numel() > 1  # Scalars are small enough for autograd to keep.
+    }
+
+
 def rereading(layer: nn.Module) -> contextlib.AbstractContextManager[object]:
     """Returns a context for the layer's forward pass, in which autograd saves no stored tensor.
 
@@ -29,13 +39,7 @@ def rereading(layer: nn.Module) -> contextlib.AbstractContextManager[object]:
     place = offloading.offload_place_of(layer)  # It reads the offloaded tensors by name.
     if place is None or has_saved_tensor_hooks():
         return contextlib.nullcontext()
-    tensors = own_tensors(layer)
-    # A saved tensor is recognized by its address and size. Scalars are small enough to keep.
-    name_by_memory = {
-        (tensors[name].data_ptr(), tensors[name].nbytes): name
-        for name in stored_names(layer)
-        if tensors[name].numel() > 1
-    }
+    name_by_memory = _stored_names_by_memory(layer)
 
     def pack(saved: Tensor) -> Tensor | _ViewOfStored:
         """Returns how to read `saved` again if it views a stored tensor, and else the tensor."""
@@ -48,6 +52,7 @@ def rereading(layer: nn.Module) -> contextlib.AbstractContextManager[object]:
         return _ViewOfStored(name, outline, saved.device)
 
     def unpack(packed: Tensor | _ViewOfStored) -> Tensor:
+        """Returns the tensor that `pack` was given, for the backward pass."""
         if isinstance(packed, Tensor):
             return packed
         name, outline, device = packed

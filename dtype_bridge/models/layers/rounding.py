@@ -50,9 +50,8 @@ def _gptq_by_group(values: Tensor, entry: LayerPlan, hessian: Tensor) -> Quantiz
     groups = []
     for index, group in enumerate(values):
         own_inputs = slice(index * inputs_per_group, (index + 1) * inputs_per_group)
-        groups.append(
-            quantize(group, entry.scheme, row_axes, hessian=hessian[own_inputs, own_inputs])
-        )
+        own_hessian = hessian[own_inputs, own_inputs]
+        groups.append(quantize(group, entry.scheme, row_axes, hessian=own_hessian))
     return stack(groups)
 
 
@@ -74,6 +73,16 @@ class SharedRanges:
         """Returns the layers of this layer's group. Those with no group count as one."""
         return self._members[self._layers[name].group]
 
+    def _measure(self, group: str) -> Range:
+        """Reads the group's weights one by one, and returns their least and greatest value."""
+        spans = []
+        for member in self._members[group]:
+            with naming(shown(member)):  # An error then starts with the layer's name.
+                # The weight is given no name, so that it is freed before the next is read.
+                spans.append(extremes(_as_held(self._values(member), self._layers[member])))
+        lows, highs = zip(*spans, strict=True)
+        return min(lows), max(highs)
+
     def of(self, name: str) -> Range | None:
         """Returns the range of a layer's group, or None if it shares no scale.
 
@@ -86,13 +95,25 @@ class SharedRanges:
         if entry.group is None or not has_tensor_scale:
             return None
         if entry.group not in self._ranges:
-            spans = []
-            for member in self._members[entry.group]:
-                with naming(shown(member)):  # An error then starts with the layer's name.
-                    spans.append(extremes(_as_held(self._values(member), self._layers[member])))
-            lows, highs = zip(*spans, strict=True)
-            self._ranges[entry.group] = min(lows), max(highs)
+            self._ranges[entry.group] = self._measure(entry.group)
         return self._ranges[entry.group]
+
+
+def _shared_scale_arguments(
+    scheme: Scheme, rule: str | None, shared: Range | None, headroom: bool
+) -> dict[str, Any]:
+    """Returns the keywords of `quantize` that fix a shared scale, such as NVFP4's `global_scale`.
+
+    There are none if `shared` is None. `rule` is the weight's scale rule.
+    """
+    if shared is None:
+        return {}
+    # With blocks, the scale rule is for the block scales and not for the shared one.
+    shared_scale_rule = None if scheme.block else rule
+    scale_arguments = fixed_scales(scheme, shared, shared_scale_rule)
+    if headroom and "global_scale" in scale_arguments:
+        scale_arguments["global_scale"] *= HEADROOM
+    return scale_arguments
 
 
 def rounded(
@@ -113,19 +134,14 @@ def rounded(
     rule = entry.scale_rule
     assert isinstance(scheme, Scheme)
     extremes(values)  # Refuses NaN and infinity.
-    # These keywords of `quantize` fix the shared scale: {"global_scale": ...} for NVFP4.
-    scale_arguments: dict[str, Any] = {}
-    if shared is not None:
-        # With blocks, the scale rule is for the block scales and not for the shared one.
-        shared_scale_rule = None if scheme.block else rule
-        scale_arguments = fixed_scales(scheme, shared, shared_scale_rule)
-    if headroom and "global_scale" in scale_arguments:
-        scale_arguments["global_scale"] *= HEADROOM
+    scale_arguments = _shared_scale_arguments(scheme, rule, shared, headroom)
     held_values = _as_held(values, entry)  # Rotated or split into groups, if the entry says so.
-    if hessian is not None and entry.held_groups > 1:  # A grouped transposed convolution.
-        return _gptq_by_group(held_values, entry, hessian)
-    if hessian is not None:  # Both its axes are inputs. `rotated` does nothing with no rotation.
-        hessian = rotated(rotated(hessian, entry.rotate), entry.rotate, axis=-2)
+    if hessian is not None:
+        if entry.held_groups > 1:  # A grouped transposed convolution.
+            return _gptq_by_group(held_values, entry, hessian)
+        # Both its axes are inputs. `rotated` does nothing if the entry has no rotation.
+        hessian = rotated(hessian, entry.rotate, axis=-1)
+        hessian = rotated(hessian, entry.rotate, axis=-2)
     axis = entry.axis(scheme)
     q = quantize(
         held_values,

@@ -101,15 +101,20 @@ def _unit_along(entry: LayerPlan, axis: int) -> int:
     return math.lcm(*units)
 
 
+def _tile_size_along(entry: LayerPlan, axis: int) -> int:
+    """Returns how many of the weight's values along this axis have their scales in one tile."""
+    if axis == entry.in_axis:
+        return TILE_COLUMNS * _block_sizes(entry)[axis]
+    return TILE_ROWS
+
+
 def sharding_for(
     entry: LayerPlan, mesh: "DeviceMesh", placements: Sequence["Placement"]
 ) -> Sharding:
     """Returns the record of this cut of a weight, or raises if it falls inside a block.
 
-    It looks at no shard, so every rank raises alike.
-
-    It also raises for a cut of anything but a matrix or a stack of experts. A cut inside a tile is
-    allowed, and the record's `splits_tiles` notes it.
+    It also raises for a cut of anything but a matrix or a stack of experts. It looks at no shard,
+    so every rank raises alike. A cut inside a tile is allowed, and `splits_tiles` records it.
     """
     cut_axes = sorted({axis for axis in map(axis_cut_by, placements) if axis is not None})
     is_matrix_or_stack = len(entry.shape) == 2 + entry.batch_dims
@@ -129,14 +134,12 @@ def sharding_for(
                 "or a scheme with smaller blocks, or skip the layer."
             )
         if entry.is_swizzled and axis >= entry.batch_dims:  # No tile spans two experts.
-            # This many of the weight's values along the axis have their scales in one tile.
-            tile_size = TILE_ROWS
-            if axis == entry.in_axis:
-                tile_size = TILE_COLUMNS * _block_sizes(entry)[axis]
+            tile_size = _tile_size_along(entry, axis)
             splits_tiles |= not cuts_fall_on(tile_size, size, axis, mesh, placements)
     # Sharding a meta tensor gives the shape of this rank's part.
     outline = distributed(torch.empty(entry.shape, device="meta"), mesh, placements)
-    return Sharding(mesh, tuple(placements), tuple(outline.to_local().shape), splits_tiles)
+    local_shape = tuple(outline.to_local().shape)
+    return Sharding(mesh, tuple(placements), local_shape, splits_tiles)
 
 
 def layout_of_weight(
@@ -145,7 +148,9 @@ def layout_of_weight(
     """Returns how a weight is cut, whether it is converted or not, or None if it is whole."""
     current = held(layer, weight)
     if isinstance(current, StoredWeight):
-        return current.sharding and (current.sharding.mesh, current.sharding.placements)
+        if current.sharding is None:
+            return None
+        return current.sharding.mesh, current.sharding.placements
     return (current.device_mesh, current.placements) if is_dtensor(current) else None
 
 
@@ -187,7 +192,7 @@ def cut(stored: StoredWeight, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Returns this rank's part of a weight's stored tensors. Those with no axis stay whole."""
     parts = dict(whole)
     for name, tensor in whole.items():
-        if stored.sharding is not None and tensor.dim():
+        if stored.sharding is not None and tensor.dim() > 0:
             placements = _placements_of(stored, name, tensor.dim())
             parts[name] = distributed(tensor, stored.sharding.mesh, placements)
     return parts
@@ -236,26 +241,34 @@ def is_cut_by_fsdp(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> bool:
     return stored.sharding is None or dtype_holder.device_mesh.ndim > stored.sharding.mesh.ndim
 
 
+def _scale_matrix_shape(stored: StoredWeight) -> tuple[int, int]:
+    """Returns the rows and columns of one whole matrix's unswizzled scales: N, K / 32 in MXFP8."""
+    entry = stored.entry
+    scale_counts = [  # Along each axis of the weight.
+        ceil_div(size, block_size)
+        for size, block_size in zip(entry.shape, _block_sizes(entry), strict=True)
+    ]
+    *_, row_axis, column_axis = stored.order  # Any experts come first.
+    return scale_counts[row_axis], scale_counts[column_axis]
+
+
 def _local_swizzled_scales(stored: StoredWeight, sharding: Sharding, all_tiles: Tensor) -> Tensor:
     """Returns the swizzled scales of this rank's part, given those of whole matrices.
 
     It is for a cut that falls inside a tile: it unswizzles the scales, cuts and swizzles them.
     """
-    entry = stored.entry
-    # The shape of the unswizzled scales, in the weight's order of axes: [N, K / 32] in MXFP8.
-    scale_counts = [
-        ceil_div(size, extent)
-        for size, extent in zip(entry.shape, _block_sizes(entry), strict=True)
-    ]
-    *_, rows, columns = [scale_counts[axis] for axis in stored.order]  # Any experts come first.
-    grid = unswizzle_scales(as_bytes(all_tiles), (*all_tiles.shape[:-1], rows, columns))
-    placements = []  # `all_tiles` has only this rank's experts already, so that axis is not cut.
+    unswizzled_shape = (*all_tiles.shape[:-1], *_scale_matrix_shape(stored))
+    all_scales = unswizzle_scales(as_bytes(all_tiles), unswizzled_shape)
+    placements = []
     for placement in sharding.placements:
-        axis = axis_cut_by(placement)
-        is_in_matrix = axis is not None and axis >= entry.batch_dims
-        placements.append(cut_along(placement, stored.order.index(axis) if is_in_matrix else None))
-    own_grid = distributed(grid, sharding.mesh, placements).to_local()
-    return swizzle_scales(own_grid).view(all_tiles.dtype)
+        weight_axis = axis_cut_by(placement)
+        scale_axis = None
+        # `all_tiles` has only this rank's experts already, so their axis is not cut again.
+        if weight_axis is not None and weight_axis >= stored.entry.batch_dims:
+            scale_axis = stored.order.index(weight_axis)
+        placements.append(cut_along(placement, scale_axis))
+    own_scales = distributed(all_scales, sharding.mesh, placements).to_local()
+    return swizzle_scales(own_scales).view(all_tiles.dtype)
 
 
 def local_weight(
@@ -263,10 +276,8 @@ def local_weight(
 ) -> QuantizedTensor:
     """Returns this rank's part of a quantized weight, given the layer's own tensors.
 
-    Raises if FSDP holds it in shards now.
-
     An unsharded weight is returned whole. `dtype` is what the result dequantizes to, by default the
-    layer's.
+    layer's. Raises if FSDP holds the weight in shards now.
     """
     if is_cut_by_fsdp(stored, tensors):
         raise ArgumentError(
@@ -278,9 +289,7 @@ def local_weight(
         return stored.quantized(tensors, dtype)
     parts = {name: local(tensors[name]) for name in stored.tensor_names}
     q = stored.quantized(parts, dtype, sharding.local_shape)
-    # If the cut falls inside a tile, each rank holds the scales of whole matrices.
-    return (
-        q._with(scale=_local_swizzled_scales(stored, sharding, q.scale))
-        if sharding.splits_tiles
-        else q
-    )
+    if not sharding.splits_tiles:
+        return q
+    # The cut falls inside a tile, so each rank holds the scales of whole matrices.
+    return q._with(scale=_local_swizzled_scales(stored, sharding, q.scale))

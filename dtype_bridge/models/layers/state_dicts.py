@@ -20,6 +20,7 @@ from dtype_bridge.models.layers.storage import (
     SWIZZLED,
     WEIGHTS,
     StoredWeight,
+    TensorNames,
     input_scale_name,
     prefix_of,
     stored_weights,
@@ -39,6 +40,15 @@ def summary(tensors: Mapping[str, Tensor]) -> str:
     return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in sorted(tensors.items()))
 
 
+def _with_other_swizzling(stored: StoredWeight, names: TensorNames) -> StoredWeight:
+    """Returns the record with swizzled scales if its own are unswizzled, and the reverse."""
+    if names.scale.endswith(SWIZZLED):
+        scale_name = names.scale.removesuffix(SWIZZLED)
+    else:
+        scale_name = names.scale + SWIZZLED
+    return replace(stored, names=names._replace(scale=scale_name))
+
+
 def _with_layers_swizzling(
     stored: StoredWeight, given: dict[str, Tensor], own: dict[str, Tensor]
 ) -> dict[str, Tensor]:
@@ -52,15 +62,13 @@ def _with_layers_swizzling(
     scheme = stored.entry.scheme
     if names is None or not (isinstance(scheme, Scheme) and can_swizzle(scheme)):
         return given
-    is_swizzled = names.scale.endswith(SWIZZLED)
-    other_name = names.scale.removesuffix(SWIZZLED) if is_swizzled else names.scale + SWIZZLED
-    # The record that the weight would have with its scales in the other layout.
-    other = replace(stored, names=names._replace(scale=other_name))
-    has_other_layout = given.keys() == set(other.tensor_names)
+    other_layout = _with_other_swizzling(stored, names)
+    has_other_layout = given.keys() == set(other_layout.tensor_names)
     if not has_other_layout or given[names.data].shape != own[names.data].shape:
         return given
     # The weight is read in that layout, and taken apart again in the layer's own.
-    scales = stored.held_tensors(other.quantized(given))[names.scale]
+    weight = other_layout.quantized(given)
+    scales = stored.held_tensors(weight)[names.scale]
     return {name: scales if name == names.scale else given[name] for name in own}
 
 
@@ -75,7 +83,7 @@ def _input_names_in(stored: StoredWeight, given: Mapping[str, Tensor]) -> dict[s
         return {}
     keywords = fixed_scales(scheme, (0.0, 1.0))  # Only its keys are used, so any range will do.
     names = {keyword: input_scale_name(stored.entry, keyword) for keyword in keywords}
-    are_given_scalars = all(name in given and not given[name].dim() for name in names.values())
+    are_given_scalars = all(name in given and given[name].dim() == 0 for name in names.values())
     return names if are_given_scalars else {}
 
 
@@ -89,7 +97,8 @@ def _add_input_scales(
     device = own_tensors(layer)[stored.dtype_name].device
     is_offloaded = device.type == "meta"
     for name, scale in scales.items():
-        buffers_of(layer)[name] = scale.to(scale.device if is_offloaded else device, copy=True)
+        scale_device = scale.device if is_offloaded else device
+        buffers_of(layer)[name] = scale.to(scale_device, copy=True)
     with_scales = replace(stored, input_names=names)
     vars(layer)[WEIGHTS] = stored_weights(layer) | {stored.entry.weight: with_scales}
 
@@ -105,6 +114,16 @@ def _checkpoint_tensors(
     group = ConfigGroup(entry.scheme, entry.activations)
     is_linear = entry.in_axis == 1  # Or else it is a Conv1D, whose weight is transposed.
     return group.tensors(weight_key, q) if is_linear else conv1d.tensors(group, weight_key, q)
+
+
+def _has_same_bits(state: Mapping[str, Any], expected: Mapping[str, Tensor]) -> bool:
+    """Whether `state` has each of the expected tensors under its key, bit for bit."""
+    for key, tensor in expected.items():
+        if key not in state:
+            return False
+        if not torch.equal(as_bytes(state[key]).cpu(), as_bytes(tensor).cpu()):
+            return False
+    return True
 
 
 def _accept_own_checkpoint(
@@ -125,17 +144,28 @@ def _accept_own_checkpoint(
     dtype_holder = layer_tensors[stored.dtype_name]  # It is offloaded or sharded if the codes are.
     if dtype_holder.is_meta or is_dtensor(dtype_holder):
         return False
-    # What saving the layer now would write, by key. `state` has to have the same bits.
-    expected = _checkpoint_tensors(stored, layer_tensors, weight_key)
-    for key, tensor in expected.items():
-        if key not in state or not torch.equal(as_bytes(state[key]).cpu(), as_bytes(tensor).cpu()):
-            return False
+    saved_now = _checkpoint_tensors(stored, layer_tensors, weight_key)  # What saving would write.
+    if not _has_same_bits(state, saved_now):
+        return False
+
     # The layer has no tensors under a checkpoint's names, "input_scale" included, so torch would
     # report those keys as unexpected.
-    for key in [key for key in state if key in expected or key.startswith(f"{prefix}input_")]:
+    input_prefix = f"{prefix}input_"
+    checkpoint_keys = [key for key in state if key in saved_now or key.startswith(input_prefix)]
+    for key in checkpoint_keys:
         del state[key]
     state.update({prefix + name: layer_tensors[name].detach() for name in stored.tensor_names})
     return True
+
+
+def _pop_stored_tensors(state: dict[str, Any], prefix: str, weight_name: str) -> dict[str, Tensor]:
+    """Takes a weight's stored tensors out of `state`, and returns them by their attributes.
+
+    With the prefix "fc.", the key "fc.stored_weight_dtype" gives "stored_weight_dtype".
+    """
+    start_of_keys = prefix + prefix_of(weight_name)
+    keys = [key for key in state if key.startswith(start_of_keys)]
+    return {key.removeprefix(prefix): state.pop(key) for key in keys}
 
 
 def _fit_stored_tensors(
@@ -149,10 +179,7 @@ def _fit_stored_tensors(
     weight_name = stored.entry.weight
     layer_tensors = own_tensors(layer)
     own = {name: layer_tensors[name] for name in stored.tensor_names}
-    # The weight's entries, such as "fc.stored_weight_dtype", leave `state` until they fit.
-    start_of_keys = prefix + prefix_of(weight_name)
-    keys = [key for key in state if key.startswith(start_of_keys)]
-    given = {key.removeprefix(prefix): state.pop(key) for key in keys}
+    given = _pop_stored_tensors(state, prefix, weight_name)  # They go back only if they fit.
     # The input's static scales are set apart. This maps each keyword of `quantize` to a name.
     input_names = _input_names_in(stored, given)
     new_scales = {name: given.pop(name) for name in input_names.values()}
@@ -168,9 +195,11 @@ def _fit_stored_tensors(
             )
     else:  # The dtype's tensor is empty, so nothing is lost if an ordinary model's state lacks it.
         given.setdefault(stored.dtype_name, own[stored.dtype_name].detach())
+
     if new_scales:
         _add_input_scales(layer, stored, input_names, new_scales)
-    state.update({prefix + name: tensor for name, tensor in (given | new_scales).items()})
+    for name, tensor in (given | new_scales).items():
+        state[prefix + name] = tensor
     return None
 
 

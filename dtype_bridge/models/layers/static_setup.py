@@ -90,6 +90,14 @@ def scripts(plan: Plan, survey: Survey) -> list[Script]:
     return module_scripts
 
 
+def _may_be_bypassed(module: nn.Module, parent: nn.Module) -> bool:
+    """Whether it is a converted layer whose parent may read its weight and never call it.
+
+    nn.TransformerEncoderLayer has such a fast path. Any hook on a child turns that path off.
+    """
+    return isinstance(module, Converted) and isinstance(parent, nn.TransformerEncoderLayer)
+
+
 def set_up(survey: Survey, module_scripts: list[Script]) -> None:
     """Gives modules their scripts and scales, and hooks that mark their children's calls.
 
@@ -100,16 +108,12 @@ def set_up(survey: Survey, module_scripts: list[Script]) -> None:
         module = survey.modules[script.module]
         # Each operator gives a row of [scale, zero point] for each of its inputs.
         rows = [scale_rows(entry) for entry, _ in script.operators.values()]
+        scales = torch.cat(rows).to(survey.device_of(script.module))
         # The module's forward runs under the script from now on, with these scales as a buffer.
-        scripted(module, script, torch.cat(rows).to(survey.device_of(script.module)))
+        scripted(module, script, scales)
     for module, (first_name, *_) in survey.aliases.items():  # Each module once, with its names.
-        # nn.TransformerEncoderLayer has a fast path that reads its children's weights without
-        # calling them. Any hook on a child turns that path off.
         parent = survey.modules[parent_of(first_name)]
-        may_be_bypassed = isinstance(module, Converted) and isinstance(
-            parent, nn.TransformerEncoderLayer
-        )
-        if module_scripts or may_be_bypassed:
+        if module_scripts or _may_be_bypassed(module, parent):
             Step().attach(module)  # Its hooks keep this module's calls out of its caller's script.
 
 

@@ -55,7 +55,8 @@ def from_integers(bits: Tensor) -> Tensor:
 def _scales_label(scheme: Scheme) -> str:
     """Returns the type and reach of a scheme's scales, such as "float32_per_row"."""
     sizes = ["row" if size == -1 else str(size) for size in scheme.block]
-    return f"{format_of(scheme.scale).name}_per_{'x'.join(sizes) or 'tensor'}"
+    reach = "x".join(sizes) if sizes else "tensor"
+    return f"{format_of(scheme.scale).name}_per_{reach}"
 
 
 class TensorNames(NamedTuple):
@@ -105,6 +106,16 @@ class Tie:
     """Tied weights have the same one, even once offloading has given each its own tensors."""
 
     is_shared: bool = False
+
+
+def _split_into_bands(swizzled_scales: Tensor, weight_rows: int) -> Tensor:
+    """Returns flat swizzled scales with one row for each band of 128 rows of the weight.
+
+    Tensor parallelism can then cut them between bands.
+    """
+    bands = ceil_div(weight_rows, TILE_ROWS)
+    scales_per_band = swizzled_scales.shape[-1] // max(bands, 1)
+    return swizzled_scales.unflatten(-1, (bands, scales_per_band))
 
 
 def name_of_format(memory_format: torch.memory_format) -> str:
@@ -167,9 +178,8 @@ class StoredWeight:
     def _leaves(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         """Returns the codes and scales as the integers that they are held as.
 
-        Their axes are in the weight's order, and swizzled scales are flat for each matrix.
-
-        The list has the codes, the scales, and then any global scale or zero points.
+        The list has the codes, the scales, and then any global scale or zero points. Their axes are
+        in the weight's order, and swizzled scales are flat for each matrix.
         """
         names = self.names
         assert names is not None
@@ -194,19 +204,20 @@ class StoredWeight:
         shape: tuple[int, ...] | None = None,
         for_operator: bool = False,
     ) -> QuantizedTensor:
-        """Returns the weight that these tensors make. `shape` is given if they are a shard.
+        """Returns the weight that these tensors make.
+
+        `tensors` are the layer's own, by name, and `shape` is given if they are a shard. `dtype` is
+        what the result dequantizes to, by default the dtype that the unconverted weight would have.
 
         With `for_operator`, the codes and scales stay the integers that they are held as. Only one
         of our operators, in a graph that is being traced, can take such a result.
-
-        `tensors` are the layer's own, by name. `dtype` is what the result dequantizes to, by
-        default the dtype that the unconverted weight would have.
         """
         scheme = self.entry.scheme
         assert self.names is not None and isinstance(scheme, Scheme)
         # Detaching gives plain tensors: under a function mode, Dynamo cannot ask a subclass of
         # Parameter for its device.
-        leaves = self._leaves({name: tensors[name].detach() for name in self.names if name})
+        detached = {name: tensors[name].detach() for name in self.names if name}
+        leaves = self._leaves(detached)
         links = None  # It tells the operator whether the original weight was channels-last.
         has_image_axes = leaves[0].dim() > 3  # Only then may the original have been channels-last.
         if has_image_axes:
@@ -249,11 +260,7 @@ class StoredWeight:
                 continue
             bits = as_integers(getattr(q, part_name).detach())
             if part_name == "scale" and is_swizzled:
-                # The flat scales get one row for each band of 128 rows of the weight, so that
-                # tensor parallelism can cut them.
-                weight_rows = q.shape[self.order[-2]]
-                bands = ceil_div(weight_rows, TILE_ROWS)
-                bits = bits.unflatten(-1, (bands, bits.shape[-1] // max(bands, 1)))
+                bits = _split_into_bands(bits, weight_rows=q.shape[self.order[-2]])
             elif bits.dim() == len(self.order):  # Unlike a global scale, it has the weight's axes.
                 bits = bits.permute(self.order)
             held[name] = bits.contiguous()
@@ -309,8 +316,10 @@ def ordinary_dtype(layer: nn.Module, name: str) -> torch.dtype:
     is_floating_parameter = parameter is not None and parameter.is_floating_point()
     stored = weights.get(name)
     if stored is None and is_floating_parameter:
-        stored = next((each for each in weights.values() if not each.entry.is_quantized), None)
-    return getattr(layer, name if stored is None else stored.dtype_name).dtype
+        cast_weights = [each for each in weights.values() if not each.entry.is_quantized]
+        stored = cast_weights[0] if cast_weights else None
+    holder_name = name if stored is None else stored.dtype_name
+    return getattr(layer, holder_name).dtype
 
 
 def is_trainable(weight: Tensor | StoredWeight) -> bool:

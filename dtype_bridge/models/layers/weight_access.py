@@ -25,10 +25,12 @@ if TYPE_CHECKING:
 
 
 def _own_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Tensor:
+    """Returns the dequantized values of this rank's part of the weight."""
     return stored.decoded(local_weight(stored, tensors))
 
 
 def _offloaded_weight(stored: StoredWeight, place: Place) -> QuantizedTensor:
+    """Returns the weight, read from where it is offloaded onto the device that it runs on."""
     tensors = {name: place.read(name) for name in stored.tensor_names}
     return stored.quantized(tensors).to(place.device)
 
@@ -38,6 +40,7 @@ def _offloaded_values(stored: StoredWeight, place: Place) -> Tensor:
 
 
 def _gathered_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Tensor:
+    """Returns the dequantized values of the whole weight, gathered from every rank."""
     whole = {name: gathered(tensors[name]) for name in stored.tensor_names}
     return stored.decoded(stored.quantized(whole))
 
@@ -55,6 +58,13 @@ def _as_dtensor(
     if not is_traced():
         vars(weight)[hf.INITIALIZED_FLAG] = True  # So transformers does not initialize it anew.
     return weight
+
+
+def _outline_of(stored: StoredWeight, sharding: Sharding | None, dtype: torch.dtype) -> Tensor:
+    """Returns a meta tensor that is laid out as the weight is, or as this rank's part of it."""
+    shape = stored.shape if sharding is None else sharding.local_shape
+    memory_format = getattr(torch, stored.memory_format)
+    return torch.empty(shape, dtype=dtype, device="meta", memory_format=memory_format)
 
 
 def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
@@ -76,37 +86,28 @@ def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
     sharding = None if must_be_gathered else stored.sharding
 
     offload_place = offloading.offload_place_of(layer)  # None unless the layer is offloaded.
-    # An offloaded weight reports the device that it runs on, since peft puts its adapters there.
-    device = dtype_holder.device if offload_place is None else offload_place.device
     decode: Callable[[], Tensor]
     if offload_place is not None:
+        # An offloaded weight reports the device that it runs on, as peft puts its adapters there.
+        device = offload_place.device
         decode = functools.partial(_offloaded_values, stored, offload_place)
-    elif must_be_gathered:
-        decode = functools.partial(_gathered_values, stored, tensors)
     else:
-        decode = functools.partial(_own_values, stored, tensors)
+        device = dtype_holder.device
+        read_values = _gathered_values if must_be_gathered else _own_values
+        decode = functools.partial(read_values, stored, tensors)
 
     if is_traced():
         values = traced_copy(decode())  # Under torch.compile, a write to it is an error.
     else:
-        meta_weight = torch.empty(
-            stored.shape if sharding is None else sharding.local_shape,
-            dtype=dtype_holder.dtype,
-            device="meta",
-            memory_format=getattr(torch, stored.memory_format),
-        )
-        values = LazyWeight.of(meta_weight, device, decode, is_the_weight=True)
+        outline = _outline_of(stored, sharding, dtype_holder.dtype)
+        values = LazyWeight.of(outline, device, decode, is_the_weight=True)
     if is_dtensor(dtype_holder):
         return _as_dtensor(values, dtype_holder, sharding, stored.shape)
     return values
 
 
-def quantized_weight(layer: nn.Module, name: str = "weight") -> QuantizedTensor:
-    """Returns a converted layer's weight, which shares the layer's memory.
-
-    Under tensor parallelism it is this rank's part, and of an offloaded layer it is a read-only
-    copy. The codes of a rotated layer are those of the weight after its rotation.
-    """
+def _quantized_record(layer: nn.Module, name: str) -> StoredWeight:
+    """Returns the record of the layer's quantized weight of this name, or raises if it has none."""
     if not isinstance(layer, nn.Module):
         raise ArgumentError(f"quantized_weight takes a layer, not a {type(layer).__name__}.")
     # A weight that was only cast to a plain dtype has no `names` of codes and scales.
@@ -118,7 +119,16 @@ def quantized_weight(layer: nn.Module, name: str = "weight") -> QuantizedTensor:
         if quantized_records:
             way_out = f"It has {' and '.join(map(repr, quantized_records))}."
         raise ArgumentError(f"This {type(layer).__name__} has no quantized {name!r}. {way_out}")
-    stored = quantized_records[name]
+    return quantized_records[name]
+
+
+def quantized_weight(layer: nn.Module, name: str = "weight") -> QuantizedTensor:
+    """Returns a converted layer's weight, which shares the layer's memory.
+
+    Under tensor parallelism it is this rank's part, and of an offloaded layer it is a read-only
+    copy. The codes of a rotated layer are those of the weight after its rotation.
+    """
+    stored = _quantized_record(layer, name)
     # `_linked(is_copy=True)` marks a tensor as a copy, so that it refuses writes.
     if (place := offloading.offload_place_of(layer)) is not None:
         return _offloaded_weight(stored, place)._linked(is_copy=True)
