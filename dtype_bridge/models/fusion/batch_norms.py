@@ -69,7 +69,9 @@ def folded(
     if norm.weight is not None:
         gain = gain * norm.weight
     centered = -norm.running_mean if bias is None else bias.float() - norm.running_mean
-    shift = centered * gain if norm.bias is None else centered * gain + norm.bias
+    shift = centered * gain
+    if norm.bias is not None:
+        shift = shift + norm.bias
     return scale_bits.view(torch.float32) * with_trailing_axes(gain, rank), shift
 
 
@@ -91,6 +93,14 @@ def _can_take_gain(w: QuantizedNodes) -> bool:
     return has_plain_scales and takes_no_gradient and (is_by_channel or is_by_tensor)
 
 
+def _is_trained(node: fx.Node, norm_arguments: list[Any]) -> bool:
+    """Whether this batch norm's weight or bias takes a gradient."""
+    # Only Dynamo notes whether gradients were on at the node itself.
+    is_from_dynamo = "example_value" in node.meta
+    records_gradients = example(node).requires_grad if is_from_dynamo else torch.is_grad_enabled()
+    return records_gradients and _BatchNorm(*map(example, norm_arguments)).is_trainable
+
+
 def _frozen_norm(node: fx.Node, result: fx.Node) -> list[Any] | None:
     """Returns the fields of a _BatchNorm, if the node is a batch norm of `result`.
 
@@ -105,11 +115,7 @@ def _frozen_norm(node: fx.Node, result: fx.Node) -> list[Any] | None:
     if given["input"] is not result or given.get("training") or given["running_var"] is None:
         return None
     arguments = [given.get(name) for name in _BatchNorm._fields]
-    # Only Dynamo notes whether gradients were on at the node itself.
-    is_from_dynamo = "example_value" in node.meta
-    records_gradients = example(node).requires_grad if is_from_dynamo else torch.is_grad_enabled()
-    is_trained = records_gradients and _BatchNorm(*map(example, arguments)).is_trainable
-    return None if is_trained else arguments
+    return None if _is_trained(node, arguments) else arguments
 
 
 def _fold(call: GraphCall, w: QuantizedNodes, norm: fx.Node, norm_arguments: list[Any]) -> None:

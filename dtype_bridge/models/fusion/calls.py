@@ -99,6 +99,13 @@ def _operands(
     return operands
 
 
+def _has_node(arguments: Any) -> bool:
+    """Whether any of these arguments, at any depth, is a node and not a constant."""
+    nodes: list[fx.Node] = []
+    fx.map_arg(arguments, nodes.append)
+    return bool(nodes)
+
+
 def read_call(node: fx.Node) -> GraphCall | None:
     """Returns the call of one of our operators that a node makes, or None for any other node.
 
@@ -114,19 +121,11 @@ def read_call(node: fx.Node) -> GraphCall | None:
         tensors, facts, sizes, route, strict, *option_values = arguments
     else:
         return None
-    symbolic: list[fx.Node] = []
-    fx.map_arg([facts, option_values], symbolic.append)  # It collects every node among them.
-    if symbolic:
+    if _has_node([facts, option_values]):
         return None
     operands = _operands(our_operator.operand_names, tensors, facts, sizes)
-    return GraphCall(
-        our_operator,
-        operands,
-        unflatten_options(our_operator, option_values),
-        route,
-        strict,
-        is_inference,
-    )
+    options = unflatten_options(our_operator, option_values)
+    return GraphCall(our_operator, operands, options, route, strict, is_inference)
 
 
 class ProductCall(NamedTuple):
@@ -160,43 +159,47 @@ def products_in(graph: fx.Graph, *operators: AnyOperator) -> Iterator[ProductCal
             yield product
 
 
-def add_call(before: fx.Node, call: GraphCall) -> fx.Node:
-    """Adds a node that makes this call. It is the inverse of `read_call`.
+def _flat_operands(call: GraphCall) -> tuple[list[fx.Node], list[int], list[int | fx.Node]]:
+    """Returns the `tensors`, `facts` and `sizes` of a call. It is the inverse of `_operands`.
 
-    The node is put just above `before`, and is returned. Each operand is flattened into `tensors`,
-    `facts` and `sizes`. A quantized one's facts are its kind, its spec, and 1 if it has a proxy or
-    else 0.
+    A quantized operand's facts are its kind, its spec, and 1 if it has a proxy or else 0.
     """
     tensors: list[fx.Node] = []
     facts: list[int] = []
     sizes: list[int | fx.Node] = [0]  # A filler, so that the list is never empty.
     for name in call.operator.operand_names:
         operand = call.operands.get(name)
-        if isinstance(operand, QuantizedNodes):
+        if operand is None:
+            facts.append(ABSENT)
+        elif isinstance(operand, QuantizedNodes):
             proxies = [] if operand.proxy is None else [operand.proxy]
             tensors += [*operand.leaves, *proxies]
             facts += [QUANTIZED, *spec_to_numbers(operand.spec), len(proxies)]
             sizes += operand.sizes
-        elif operand is None:
-            facts.append(ABSENT)
         else:
             tensors.append(operand)
             facts.append(PLAIN)
+    return tensors, facts, sizes
+
+
+def add_call(before: fx.Node, call: GraphCall) -> fx.Node:
+    """Adds a node for this call just above `before`, and returns it. `read_call` is its inverse."""
+    tensors, facts, sizes = _flat_operands(call)
     operator_name = call.operator.name
     option_values = [flatten_option(value) for value in call.options]
+    # `value` is the node's example. Our operators return a list.
     if call.is_inference:
         text = inference_operator.as_text(
             operator_name, facts, call.route, call.strict, option_values
         )
-        # The last argument is the node's example value. Our operators return a list.
-        return add_node(before, inference_operator.OPERATOR, (tensors, sizes, text), [])
+        return add_node(before, inference_operator.OPERATOR, (tensors, sizes, text), value=[])
     arguments = tensors, facts, sizes, call.route, call.strict, *option_values
-    return add_node(before, TORCH_OPERATORS[operator_name], arguments, [])
+    return add_node(before, TORCH_OPERATORS[operator_name], arguments, value=[])
 
 
 def take_item(node: fx.Node, index: int, in_place_of: fx.Node) -> None:
     """Replaces `in_place_of` by item `index` of the list that `node` returns."""
-    item = add_node(node.next, operator.getitem, (node, index), None)
+    item = add_node(node.next, operator.getitem, (node, index), value=None)
     item.meta = dict(in_place_of.meta)
     replace(in_place_of, item)
 

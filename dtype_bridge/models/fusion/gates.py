@@ -13,6 +13,7 @@ from dtype_bridge.graphs.ops.matmul import LINEAR
 from dtype_bridge.models.fusion.calls import (
     GraphCall,
     OperandNodes,
+    ProductCall,
     QuantizedNodes,
     computed_by,
     product_behind,
@@ -43,22 +44,37 @@ def _as_gated(gate: GraphCall, up: GraphCall) -> GraphCall | None:
     return dataclasses.replace(gate, operator=GATED_LINEAR, operands=operands)
 
 
+def _linear_factors(node: fx.Node) -> tuple[ProductCall, ProductCall] | None:
+    """Returns the two linear calls whose results the node multiplies, or None for any other node.
+
+    The results must have one shape and dtype.
+    """
+    is_plain_mul = name_of(node) == "mul" and not node.kwargs
+    has_two_distinct_inputs = len(set(node.all_input_nodes)) == 2
+    if not (is_plain_mul and has_two_distinct_inputs):
+        return None
+    first_factor, second_factor = node.args
+    first = product_behind(first_factor, LINEAR)
+    second = product_behind(second_factor, LINEAR)
+    if first is None or second is None or not are_alike(first.result, second.result):
+        return None
+    return first, second
+
+
 def rewrite(graph: fx.Graph) -> None:
     """Joins two linear layers on one input whose results are only multiplied together."""
     for node in list(graph.nodes):
-        is_plain_mul = name_of(node) == "mul" and not node.kwargs
-        has_two_distinct_inputs = len(set(node.all_input_nodes)) == 2
-        if not (is_plain_mul and has_two_distinct_inputs):
+        factors = _linear_factors(node)
+        if factors is None:
             continue
-        # Each is the linear call that gives that factor, or None.
-        first, second = (product_behind(factor, LINEAR) for factor in node.args)
-        if first is None or second is None or not are_alike(first.result, second.result):
-            continue
+        first, second = factors
         # Either factor may be the gate.
         gated = _as_gated(first.call, second.call) or _as_gated(second.call, first.call)
         are_used_once = only_user(first.result) is node and only_user(second.result) is node
-        earlier_product = min(first.node, second.node)  # Nodes compare by their order in the graph.
+        if gated is None or not are_used_once:
+            continue
         # Both products move down to the mul, which the new call replaces. So no write or mode
         # switch may lie between.
-        if gated and are_used_once and is_clear_between(earlier_product, node):
+        earlier_product = min(first.node, second.node)  # Nodes compare by their order in the graph.
+        if is_clear_between(earlier_product, node):
             computed_by(gated, node)

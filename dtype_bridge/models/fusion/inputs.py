@@ -30,6 +30,18 @@ class QuantizedInput(NamedTuple):
     first: fx.Node  # The earliest of them.
 
 
+def _only_quantizer(value: fx.Node, detach: fx.Node | None) -> fx.Node | None:
+    """Returns the `quantize_input` node that reads a value, directly or after its detach.
+
+    It is None if there is any other reader, besides the value's own detach and gradient proxy.
+    """
+    readers = [] if detach is None else list(detach.users)
+    readers += [user for user in value.users if name_of(user) not in _AUTOGRAD_HELPERS]
+    if len(readers) != 1 or readers[0].target is not inputs.OPERATOR:
+        return None
+    return readers[0]
+
+
 def only_quantized(value: fx.Node) -> QuantizedInput | None:
     """Returns the nodes that quantize a value, or None if anything else uses it.
 
@@ -38,22 +50,23 @@ def only_quantized(value: fx.Node) -> QuantizedInput | None:
     """
     user_by_name = {name_of(user): user for user in value.users}
     has_repeated_user = len(user_by_name) != len(value.users)
-    if has_repeated_user or not user_by_name.keys() <= {"quantize_input", *_AUTOGRAD_HELPERS}:
+    has_other_user = not user_by_name.keys() <= {"quantize_input", *_AUTOGRAD_HELPERS}
+    if has_repeated_user or has_other_user:
         return None
-    # The value is quantized either after a detach or directly.
-    quantizers = [*user_by_name["detach"].users] if "detach" in user_by_name else []
-    quantizers += [user for user in value.users if name_of(user) not in _AUTOGRAD_HELPERS]
-    if len(quantizers) != 1 or quantizers[0].target is not inputs.OPERATOR:
+    quantizer = _only_quantizer(value, user_by_name.get("detach"))
+    if quantizer is None:
         return None
-    (node,) = quantizers
-    _, static_scales, format_text = node.args
+
+    _, static_scales, format_text = quantizer.args
     assert isinstance(format_text, str) and isinstance(static_scales, list)
     input_format = format_from_text(format_text)
-    # If several layers share this node, it lists the static scales of all. The first's are used.
-    own_static = static_scales[: static_count(input_format.scheme)]
-    earliest_user = min(value.users)  # Nodes compare by their order in the graph.
     return QuantizedInput(
-        node, input_format, own_static, user_by_name.get("gradient_proxy"), earliest_user
+        node=quantizer,
+        how=input_format,
+        # If several layers share the node, it lists the static scales of all. The first's are used.
+        static=static_scales[: static_count(input_format.scheme)],
+        proxy=user_by_name.get("gradient_proxy"),
+        first=min(value.users),  # Nodes compare by their order in the graph.
     )
 
 
@@ -88,8 +101,8 @@ def _share_static_scales(first: fx.Node, second: fx.Node) -> None:
     # `second` returns a list. The operators read the nodes that take its items.
     readers = [user for item in results_of(second).values() for user in item.users]
     for reader in readers:
-        for old, new in zip(dropped_scales, kept_scales, strict=False):
-            reader.replace_input_with(old, new)
+        for dropped, kept in zip(dropped_scales, kept_scales, strict=False):
+            reader.replace_input_with(dropped, kept)
     for scale in dropped_scales:
         # A scale has to be defined before `first`. It is an input or attribute, so it can move up.
         comes_later = scale > first  # Nodes compare by their order in the graph.

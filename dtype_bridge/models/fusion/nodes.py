@@ -27,7 +27,8 @@ def name_of(node: object) -> str:
     if isinstance(node.target, str):
         return node.target
     function = getattr(node.target, "overloadpacket", node.target)  # aten.add for aten.add.Tensor.
-    library = (getattr(function, "__module__", None) or "").partition(".")[0]
+    module_name = getattr(function, "__module__", None) or ""
+    library = module_name.partition(".")[0]
     # "_operator" has Python's `+` and its kin. A user's function called `add` must not pass for it.
     return function.__name__ if library in ("torch", "_operator") else ""
 
@@ -43,7 +44,8 @@ def is_in_place(node: fx.Node) -> bool:
     has_suffix = name.endswith("_") and not name.endswith("__")
     # torch's functional activations and dropouts take `inplace` last.
     is_functional = getattr(node.target, "__module__", "") == "torch.nn.functional"
-    is_flagged = node.kwargs.get("inplace") or (is_functional and node.args[-1:] == (True,))
+    has_positional_flag = is_functional and node.args[-1:] == (True,)
+    is_flagged = node.kwargs.get("inplace") or has_positional_flag
     # "__i" begins `__iadd__` and its kin.
     is_assignment = node.target in _AUGMENTED or name.startswith(("__i", "setitem", "__setitem"))
     has_out = node.kwargs.get("out") is not None
@@ -75,6 +77,7 @@ def is_clear_between(first: fx.Node, last: fx.Node) -> bool:
 
 
 def only_user(node: fx.Node) -> fx.Node | None:
+    """Returns the one node that reads this one, or None if there are none or several."""
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
@@ -104,7 +107,9 @@ def add_node(before: fx.Node, function: Any, arguments: tuple[Any, ...], value: 
     """Adds a call, with `value` as its example."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(function, arguments)
-    node.meta["example_value" if "example_value" in before.meta else "val"] = value
+    # Dynamo keeps a node's example under "example_value", and torch.export under "val".
+    example_key = "example_value" if "example_value" in before.meta else "val"
+    node.meta[example_key] = value
     return node
 
 
@@ -132,7 +137,8 @@ def replace(node: fx.Node, by: fx.Node) -> None:
 
 def hand_over(node: fx.Node, writer: fx.Node) -> None:
     """Makes the other users of a node use the one that has written to it in place."""
-    for user in [user for user in node.users if user is not writer]:
+    other_users = [user for user in node.users if user is not writer]
+    for user in other_users:
         user.replace_input_with(node, writer)
 
 

@@ -61,7 +61,9 @@ def _called_norm(node: fx.Node) -> _RowNorm | None:
     eps = argument(node, 3, "eps")
     # torch's rms_norm defaults to the epsilon of the dtype that it computes in.
     default_eps = torch.finfo(torch.promote_types(example(x).dtype, torch.float32)).eps
-    return _RowNorm(RMS_NORM, x, weight, None, default_eps if eps is None else eps, node)
+    if eps is None:
+        eps = default_eps
+    return _RowNorm(RMS_NORM, x, weight, bias=None, eps=eps, start=node)
 
 
 def _arguments_if_call(node: object, name: str, count: int) -> tuple[object, ...] | None:
@@ -75,9 +77,21 @@ def _uncast(node: object) -> object:
     """Returns what a cast between unquantized floats was given, and any other node as it is."""
     if not isinstance(node, fx.Node) or name_of(node) not in CASTS:
         return node
-    before, after = example(node.args[0]), example(node)
+    before = example(node.args[0])
+    after = example(node)
     is_between_floats = before.dtype in WIDE_FLOATS and after.dtype in WIDE_FLOATS
     return node.args[0] if is_between_floats and before.device == after.device else node
+
+
+def _squares_averaged_by(mean: object, x: object) -> fx.Node | None:
+    """Returns the node of x ** 2 if `mean` is mean(x ** 2, -1, keepdim=True), or else None."""
+    if not isinstance(mean, fx.Node) or name_of(mean) != "mean" or "dtype" in mean.kwargs:
+        return None
+    squares = argument(mean, 0, "input")
+    is_over_last_axis = argument(mean, 1, "dim") in (-1, [-1], (-1,))
+    keeps_axis = argument(mean, 2, "keepdim")
+    are_squares_of_x = _arguments_if_call(squares, "pow", count=2) == (x, 2)
+    return squares if is_over_last_axis and keeps_axis and are_squares_of_x else None
 
 
 def _spelt_out_rms(node: object) -> _RowNorm | None:
@@ -89,18 +103,14 @@ def _spelt_out_rms(node: object) -> _RowNorm | None:
     x, inverse_root = _arguments_if_call(node, "mul", count=2) or (None, None)
     (mean_plus_eps,) = _arguments_if_call(inverse_root, "rsqrt", count=1) or (None,)
     mean, eps = _arguments_if_call(mean_plus_eps, "add", count=2) or (None, None)
-    if not isinstance(mean, fx.Node) or name_of(mean) != "mean" or "dtype" in mean.kwargs:
-        return None
-    squares = argument(mean, 0, "input")
-    is_over_last_axis = argument(mean, 1, "dim") in (-1, [-1], (-1,))
-    keeps_axis = argument(mean, 2, "keepdim")
-    are_squares_of_x = _arguments_if_call(squares, "pow", count=2) == (x, 2)
-    if not (is_over_last_axis and keeps_axis and are_squares_of_x):
+    squares = _squares_averaged_by(mean, x)
+    if squares is None:
         return None
     uncast_x = _uncast(x)
-    assert isinstance(uncast_x, fx.Node) and isinstance(x, fx.Node) and isinstance(squares, fx.Node)
-    # It has no weight and no bias. Its first node is the cast if there is one, or else the square.
-    return _RowNorm(RMS_NORM, uncast_x, None, None, eps, start=squares if uncast_x is x else x)
+    assert isinstance(uncast_x, fx.Node) and isinstance(x, fx.Node)
+    is_cast = uncast_x is not x
+    first_node = x if is_cast else squares
+    return _RowNorm(RMS_NORM, uncast_x, weight=None, bias=None, eps=eps, start=first_node)
 
 
 def _norm_behind(y: fx.Node) -> _RowNorm | None:
@@ -117,14 +127,14 @@ def _norm_behind(y: fx.Node) -> _RowNorm | None:
     for weight, normalized in itertools.permutations(factors):  # Either may come first.
         norm = _spelt_out_rms(_uncast(normalized))
         weight_example = example(weight)
-        if (
-            norm is not None
-            and isinstance(weight_example, Tensor)
-            and weight_example.dtype in WIDE_FLOATS
-        ):
-            # Shapes are compared as text, as comparing dynamic sizes would add guards on them.
-            has_one_value_per_channel = str(weight_example.shape) == str(example(y).shape[-1:])
-            return norm._replace(weight=weight) if has_one_value_per_channel else None  # type: ignore[arg-type]
+        is_float_weight = isinstance(weight_example, Tensor) and weight_example.dtype in WIDE_FLOATS
+        if norm is None or not is_float_weight:
+            continue
+        # Shapes are compared as text, as comparing dynamic sizes would add guards on them.
+        has_one_value_per_channel = str(weight_example.shape) == str(example(y).shape[-1:])
+        if not has_one_value_per_channel:
+            return None
+        return norm._replace(weight=weight)  # type: ignore[arg-type]
     return None
 
 
@@ -141,7 +151,9 @@ def _fusable_addends(norm: _RowNorm, quantizer: fx.Node) -> tuple[fx.Node, fx.No
     is_needed_earlier = any(
         user < quantizer and not _is_part_of_norm(user, quantizer) for user in norm.x.users
     )
-    return None if is_needed_earlier or not is_clear_between(norm.x, quantizer) else addends
+    if is_needed_earlier or not is_clear_between(norm.x, quantizer):
+        return None
+    return addends
 
 
 def _is_part_of_norm(node: fx.Node, quantizer: fx.Node) -> bool:
@@ -161,6 +173,15 @@ def _can_fuse(norm: _RowNorm, y: fx.Node, quantized: QuantizedInput) -> bool:
     return is_one_kernel and is_usual and can_replace(quantized, norm.start)
 
 
+def _can_run_without_gradient(norm: _RowNorm, y: fx.Node) -> bool:
+    """Whether the fused call for a norm with the result `y` can be of the inference operator."""
+    # The norm's input may need a gradient even if its result does not.
+    needs_gradient = example(y).requires_grad or example(norm.x).requires_grad
+    # An exported graph may be run with gradients later, so it keeps the operator that has them.
+    is_from_dynamo = "example_value" in y.meta
+    return is_from_dynamo and not needs_gradient
+
+
 def _fuse(norm: _RowNorm, eps: float, y: fx.Node, quantized: QuantizedInput) -> None:
     """Replaces the norm, its quantization and any sum before it by one call.
 
@@ -171,19 +192,17 @@ def _fuse(norm: _RowNorm, eps: float, y: fx.Node, quantized: QuantizedInput) -> 
     x, residual = addends or (norm.x, None)
     given = {"x": x, "weight": norm.weight, "bias": norm.bias, "residual": residual}
     operands = {name: node for name, node in given.items() if node is not None}
-    # The norm's input may need a gradient even if its result does not.
-    needs_gradient = example(y).requires_grad or example(norm.x).requires_grad
-    is_from_dynamo = "example_value" in y.meta
-    # An exported graph may be run with gradients later, so it keeps the operator that has them.
-    is_inference = is_from_dynamo and not needs_gradient
     options = NormOptions(out_dtype=None, out_scheme=None, eps=eps)
+    is_inference = _can_run_without_gradient(norm, y)
     call = GraphCall(norm.operator, operands, options, is_inference=is_inference)
     node = quantized_by(call, quantized)  # It adds the call, in place of the quantizing nodes.
-    if addends is not None and norm.x.users:
-        # Others read the sum too. The call returns [gradient proxy, codes, scales, sum], without
-        # the proxy in inference.
-        first_leaf = 0 if is_inference else 1
-        take_item(node, first_leaf + leaf_count(quantized.how.scheme), in_place_of=norm.x)
+
+    others_read_the_sum = addends is not None and bool(norm.x.users)
+    if others_read_the_sum:
+        # The call returns [gradient proxy, codes, scales, sum], without the proxy in inference.
+        proxy_count = 0 if is_inference else 1
+        sum_index = proxy_count + leaf_count(quantized.how.scheme)
+        take_item(node, sum_index, in_place_of=norm.x)
 
 
 def rewrite(graph: fx.Graph) -> None:

@@ -33,6 +33,14 @@ def has_operators_layout(quantized: QuantizedInput) -> bool:
     return has_its_scale and has_its_axis and swizzled == can_swizzle(scheme)
 
 
+def _add_float_view(scale_bits: fx.Node, before: fx.Node) -> fx.Node:
+    """Adds a node above `before` that views a static scale's bits as float32, and returns it."""
+    if scale_bits > before:  # It comes later in the graph, so it is moved up.
+        before.prepend(scale_bits)
+    arguments = scale_bits, torch.float32
+    return add_node(before, torch.ops.aten.view.dtype, arguments, value=example(scale_bits))
+
+
 def quantized_by(call: GraphCall, quantized: QuantizedInput) -> fx.Node:
     """Adds the call with a quantized result, in place of the nodes that have quantized it.
 
@@ -43,15 +51,8 @@ def quantized_by(call: GraphCall, quantized: QuantizedInput) -> fx.Node:
     if quantized.proxy is not None:  # A gradient is needed, which the inference operator lacks.
         call = dataclasses.replace(call, is_inference=False)
     for scale_bits in quantized.static:  # There is one at most: a float32 that is held as int32.
-        if scale_bits > quantized.first:  # It comes later in the graph, so it is moved up.
-            quantized.first.prepend(scale_bits)
-        scale = add_node(
-            quantized.first,
-            torch.ops.aten.view.dtype,
-            (scale_bits, torch.float32),
-            example(scale_bits),
-        )
-        call = call.with_operands(out_scale=scale)
+        call = call.with_operands(out_scale=_add_float_view(scale_bits, before=quantized.first))
+
     # The call returns a list, whose items replace the old proxy, codes and scales.
     node = add_call(quantized.first, call)
     if quantized.proxy is not None:

@@ -34,8 +34,11 @@ def fuse_in_place(module: fx.GraphModule, arguments: Sequence[object] = ()) -> f
     given = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=False))
 
     def read_scale(node: fx.Node) -> float | None:
-        is_attribute = node.op == "get_attr"
-        scale = operator.attrgetter(str(node.target))(module) if is_attribute else given.get(node)
+        """Returns the value of a static scale's node, or None if it is not known now."""
+        if node.op == "get_attr":
+            scale = operator.attrgetter(str(node.target))(module)
+        else:
+            scale = given.get(node)
         return real_number(scale) if isinstance(scale, Tensor) else None
 
     no_ops.rewrite(graph)

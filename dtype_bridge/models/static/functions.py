@@ -28,6 +28,7 @@ from dtype_bridge.models.onnx.exporter import FixedScale, float_from_bits, is_ex
 from dtype_bridge.models.plans.entries import OperatorPlan
 from dtype_bridge.tensors.casts import cast, decode, encode
 from dtype_bridge.tensors.inputs import InputFormat, quantized_input
+from dtype_bridge.tensors.layout import Axis
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import WIDE_FLOATS, as_bytes, format_of
@@ -47,7 +48,13 @@ class TracedOperator(NamedTuple):
     graph: Callable[..., Result] | None = None  # Without one, it runs on dequantized values.
 
 
-_WEIGHTED, _PAIR = ("input", "weight"), ("input", "other")
+_WEIGHTED = ("input", "weight")
+_PAIR = ("input", "other")
+_POOLS = (
+    "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d "
+    "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d "
+    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d mean"
+)
 # fmt: off
 TABLE = (
     TracedOperator("linear", "linear", "none", _WEIGHTED, LINEAR, linear),
@@ -63,8 +70,7 @@ TABLE = (
     TracedOperator("relu", "relu relu_"),
     TracedOperator("batch_norm", "batch_norm"),
     TracedOperator("clamp", "relu6 hardtanh hardtanh_"),
-    TracedOperator("pool", " ".join(f"{adaptive}{how}_pool{rank}d" for adaptive in ("", "adaptive_")
-                              for how in ("max", "avg") for rank in "123") + " mean"),
+    TracedOperator("pool", _POOLS),
     TracedOperator("dropout", "dropout dropout1d dropout2d dropout3d"),
     TracedOperator("shape", "flatten unflatten view reshape permute transpose t squeeze unsqueeze "
                       "expand contiguous clone detach split chunk unbind __getitem__ T mT"),
@@ -81,7 +87,12 @@ def _functions(name: str) -> list[Callable[..., Any]]:
     return [member if callable(member) else member.__get__ for member in members]
 
 
-OPERATORS = {f: row for row in TABLE for name in row.spellings.split() for f in _functions(name)}
+OPERATORS = {
+    function: operator
+    for operator in TABLE
+    for name in operator.spellings.split()
+    for function in _functions(name)
+}
 _IN_PLACE = {
     function
     for name in ("add_", "__iadd__", "mul_", "multiply_", "__imul__")
@@ -127,20 +138,24 @@ def as_call(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> TracedC
     operator = OPERATORS.get(function)
     if operator is None or operator.needs is None or kwargs.get("out") is not None:
         return None
+
+    # Part the operands from the other arguments. An operand comes by position or by keyword.
     operand_names = operator.operands
-    # The operands that are not given by position are looked up by keyword.
+    operand_count = len(operand_names)
+    by_position = args[:operand_count]
     by_keyword = [kwargs.get(name) for name in operand_names[len(args) :]]
-    operands: list[Any] = [*args[: len(operand_names)], *by_keyword]
+    operands: list[Any] = [*by_position, *by_keyword]
+    other_args = args[operand_count:]
     other_kwargs = {key: value for key, value in kwargs.items() if key not in operand_names}
-    call = TracedCall(operator, function, operands, args[len(operand_names) :], other_kwargs)
+    call = TracedCall(operator, function, operands, other_args, other_kwargs)
+
     # The activations, and any weight, all have to be dense floating tensors.
-    tensors = [x for shared in call.inputs() for x in shared]
     if operator.weight is not None:
         weight = operands[1]
-        tensors.append(weight)
-        if _is_dense_float(weight) and weight.dim() < 2:
+        if not _is_dense_float(weight) or weight.dim() < 2:
             return None
-    return call if all([_is_dense_float(x) for x in tensors]) else None
+    activations = [x for shared in call.inputs() for x in shared]
+    return call if all([_is_dense_float(x) for x in activations]) else None
 
 
 def scale_rows(entry: OperatorPlan) -> Tensor:
@@ -163,7 +178,10 @@ def scale_rows(entry: OperatorPlan) -> Tensor:
 
 def _static_scales(scheme: Scheme, row: Tensor) -> list[Tensor]:
     """Returns a row's scale, and the code of any zero point."""
-    return [row[0], encode(row[1], scheme.element)] if scheme.zero_point else [row[0]]
+    scale = row[0]
+    if not scheme.zero_point:
+        return [scale]
+    return [scale, encode(row[1], scheme.element)]
 
 
 def _rounded(x: Tensor, how: InputFormat, row: Tensor) -> Tensor:
@@ -175,7 +193,8 @@ def _rounded(x: Tensor, how: InputFormat, row: Tensor) -> Tensor:
     has_one_scale = not how.scheme.block and not how.scheme.global_scale
     has_one_integer_scale = element.kind == "int" and has_one_scale
     # `needs_no_autograd` holds only under torch.compile, for a call that takes no gradient.
-    if not (has_one_integer_scale and x.dtype != torch.float64 and needs_no_autograd([x])):
+    can_be_fused = has_one_integer_scale and x.dtype != torch.float64 and needs_no_autograd([x])
+    if not can_be_fused:
         return quantized_input(x, how, _static_scales(how.scheme, row)).dequantize()
     # Integers with one scale are rounded in torch's own operators, which Inductor can fuse.
     scale, zero_point = row.unbind()
@@ -186,13 +205,21 @@ def _rounded(x: Tensor, how: InputFormat, row: Tensor) -> Tensor:
     return (levels.round() * scale).clamp(-largest, largest).to(x.dtype)
 
 
+def _rounded_for_onnx(x: Tensor, scheme: Scheme, axis: Axis, row: Tensor) -> Tensor:
+    """Returns the values of x once it is quantized, in operators that ONNX takes.
+
+    `row` is the float32 pair [scale, zero point], viewed as int32.
+    """
+    scale, zero_point = float_from_bits(row).unbind()
+    fixed = FixedScale(scale, zero_point if scheme.zero_point else None)
+    return rounding.rounded(x, scheme, axis, fixed)
+
+
 def _operands_for_onnx(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> list[Any]:
     """Returns the values that the quantized operands have, in operators that ONNX takes.
 
-    `rows` begins with the operator's `scale_rows`.
-
     Each input is quantized with its static scale and dequantized again. So is any weight, with a
-    scale of its own.
+    scale of its own. `rows` begins with the operator's `scale_rows`.
     """
     scheme = entry.activations
     weight_kind = call.operator.weight
@@ -201,21 +228,15 @@ def _operands_for_onnx(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> l
     spatial_axes = operands[1].dim() - 2 if weight_kind else 0  # A weight has two more axes.
     axis = input_axis(scheme, spatial_axes)
 
-    def rounded(x: Tensor, place: int) -> Tensor:
-        """Rounds x with the scale and zero point of the input that has this index."""
-        scale, zero_point = float_from_bits(rows[place]).unbind()  # A row is float32 as int32.
-        fixed = FixedScale(scale, zero_point if scheme.zero_point else None)
-        return rounding.rounded(x, scheme, axis, fixed)
-
     if call.operator.kind == "cat":  # Its one operand is a list, whose tensors share the first row.
-        return [[rounded(x, 0) for x in operands[0]]]
-    for place in range(len(entry.input_ranges)):
-        operands[place] = rounded(operands[place], place)
+        return [[_rounded_for_onnx(x, scheme, axis, rows[0]) for x in operands[0]]]
+    for index in range(len(entry.input_ranges)):
+        operands[index] = _rounded_for_onnx(operands[index], scheme, axis, rows[index])
     if weight_kind is not None and entry.scheme is not None:
-        w = operands[1]  # It has no static scale, None, so it is scaled by its own values.
-        operands[1] = rounding.rounded(
-            w, entry.scheme, weight_kind.axis(entry.scheme, w.dim()), None
-        )
+        weight = operands[1]
+        weight_axis = weight_kind.axis(entry.scheme, weight.dim())
+        # None stands for its static scale. It has none, and is scaled by its own values.
+        operands[1] = rounding.rounded(weight, entry.scheme, weight_axis, None)
     return operands
 
 
@@ -240,26 +261,30 @@ def _quantized_operands(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> 
     operands = list(call.operands)
     scheme = entry.activations
     assert scheme is not None
+    has_own_operator = operator.graph is not None
     # The rows are held as int32, so that a cast of the model leaves them alone.
     own_rows = rows[: len(entry.input_ranges)].view(torch.float32).unbind()
-    # Our own operators get the dtype that autocast would give torch's. None means no autocast.
-    dtype = autocast_dtype(operands[0]) if operator.graph else None
-    if dtype is not None:
-        operands = [x.to(dtype) for x in operands]
+    if has_own_operator:
+        # Our own operators get the dtype that autocast would give torch's.
+        dtype = autocast_dtype(operands[0])
+        if dtype is not None:
+            operands = [x.to(dtype) for x in operands]
     spatial_axes = operands[1].dim() - 2 if operator.weight else 0  # A weight has two more axes.
     how = InputFormat(scheme, input_axis(scheme, spatial_axes), swizzled=False)
 
     if operator.kind == "cat":  # Its one operand is a list, whose tensors share the first row.
         return [[_rounded(x, how, own_rows[0]) for x in operands[0]]]
     for index, row in enumerate(own_rows):
-        if operator.graph is None:  # We have no operator of our own for it.
-            operands[index] = _rounded(operands[index], how, row)
-        else:
+        if has_own_operator:
             operands[index] = quantized_input(operands[index], how, _static_scales(scheme, row))
+        else:
+            operands[index] = _rounded(operands[index], how, row)
+
     # A weight has no static scale. It is quantized anew at each call, in `entry.scheme`.
     if operator.weight is not None and entry.scheme is not None:
-        w = operands[1]
-        operands[1] = quantize(w, entry.scheme, operator.weight.axis(entry.scheme, w.dim()))
+        weight = operands[1]
+        weight_axis = operator.weight.axis(entry.scheme, weight.dim())
+        operands[1] = quantize(weight, entry.scheme, weight_axis)
     return operands
 
 

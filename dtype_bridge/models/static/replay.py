@@ -87,6 +87,18 @@ class _Replay(TorchFunctionMode):
         self.checkpointing_at_start = _checkpointing()
         self.is_recomputed = False  # Whether backward would take a step again, outside the replay.
 
+    def _path_error(self, name: str | None, next_steps: list[str | None]) -> PathError:
+        """Returns the error for a step that is none of `next_steps`. None stands for the return."""
+        expected = " or ".join(sorted({step or "the return" for step in next_steps}))
+        position = len(self.taken)
+        where = f"after {self.taken[-1]} (step {position})" if position else "at its start"
+        return PathError(
+            f"{shown(self.script.module)} took another path than in calibration: {where}, "
+            f"{expected} was expected, but {name or 'the return'} came. Calibrate on batches "
+            "that take this path too, or leave the module out with plan.without(...). If it "
+            "loops over the sequence, calibrate with operators=False."
+        )
+
     def step(self, name: str | None) -> None:
         """Records a step such as "add()", or with None, that the forward has returned.
 
@@ -98,20 +110,14 @@ class _Replay(TorchFunctionMode):
         # What each path that is still possible does next. None is for one that ends here.
         next_steps = [path[position] if position < len(path) else None for path in self.paths]
         if name not in next_steps:
-            expected = " or ".join(sorted({step or "the return" for step in next_steps}))
-            after = f"after {self.taken[-1]} (step {position})" if position else "at its start"
-            raise PathError(
-                f"{shown(self.script.module)} took another path than in calibration: {after}, "
-                f"{expected} was expected, but {name or 'the return'} came. Calibrate on batches "
-                "that take this path too, or leave the module out with plan.without(...). If it "
-                "loops over the sequence, calibrate with operators=False."
-            )
+            raise self._path_error(name, next_steps)
         self.paths = [
             path for path, step in zip(self.paths, next_steps, strict=True) if step == name
         ]
         self.taken.append(name or "")
 
     def refuse_gradient(self, grad: Tensor) -> None:
+        """Raises PathError. It is the gradient hook on the outputs of a run that is recomputed."""
         raise PathError(
             f"{shown(self.script.module)} checkpoints a part of its forward that has quantized "
             "operators, which the recomputation would leave out. Checkpoint a whole "
@@ -123,11 +129,14 @@ class _Replay(TorchFunctionMode):
     ) -> Any:
         """Quantizes the calls that the script names, unless a child makes them."""
         kwargs = kwargs or {}
-        # `depth` is above 0 inside a child. `as_call` gives None for what cannot be quantized.
-        call = None if self.depth else as_call(func, args, kwargs)
-        step = None if call is None else f"{call.operator.kind}()"
-        if call is None or step not in self.script.steps:
+        is_in_child = self.depth != 0
+        call = None if is_in_child else as_call(func, args, kwargs)
+        if call is None:  # It is a child's call, or one that cannot be quantized.
             return func(*args, **kwargs)
+        step = f"{call.operator.kind}()"
+        if step not in self.script.steps:
+            return func(*args, **kwargs)
+
         earlier_calls = self.taken.count(step)
         # The first add in the module "block" is "block:add#0".
         name = operator_name(self.script.module, call.operator.kind, earlier_calls)

@@ -44,8 +44,9 @@ class Trace:
 
     def note_convolution(self, name: str, call: ConvolutionCall) -> None:
         """Keeps the convolution's call with the largest input."""
-        calls = self.convolutions.get(name, call), call
-        self.convolutions[name] = max(calls, key=lambda each: math.prod(each.input_shape))
+        largest = self.convolutions.setdefault(name, call)
+        if math.prod(call.input_shape) > math.prod(largest.input_shape):
+            self.convolutions[name] = call
 
     def merge(self, other: "Trace") -> None:
         """Adds what another rank's runs showed."""
@@ -124,6 +125,7 @@ class OperatorObserver(Observer):
 
 
 def _call_of(layer: Convolution, x: Tensor) -> ConvolutionCall:
+    """Returns the shape of a convolution's input `x`, and the layer's geometry."""
     return ConvolutionCall(
         input_shape=tuple(x.shape),
         stride=layer.stride,
@@ -194,7 +196,9 @@ class Tracer(OperatorObserver):
                 value_range.observe(without_padding(x, self.batch))
 
     def after_function(self, call: FunctionCall, output: object) -> object:
-        running, self._running = self._running, None
+        """Notes what a function made, whether it is an operator or not, and returns the output."""
+        running = self._running
+        self._running = None
         if running is None:
             self._after_other(call, output)
         else:
@@ -224,7 +228,10 @@ class Tracer(OperatorObserver):
         self.makers[output] = name
         if call.operator.kind == "add":
             # The output is the sum of this add, and of those that made its inputs.
-            self.sums[output] = {name}.union(*[self.sums.get(x, ()) for x in inputs])
+            adds = {name}
+            for x in inputs:
+                adds.update(self.sums.get(x, ()))
+            self.sums[output] = adds
         self.quantized.pop(output, None)  # In place, the output is an input and may be marked.
         if worthwhile:
             self._mark_quantized([*inputs, output])
@@ -250,7 +257,8 @@ class Tracer(OperatorObserver):
             self._note_masks(inputs)
         operator = OPERATORS.get(call.function)  # Its row in the table of known functions, or None.
         # A sum is still the same sum after a cast, or a change of shape such as `view`.
-        keeps_values = call.name in _CASTS or (operator and operator.kind == "shape")
+        changes_only_shape = operator is not None and operator.kind == "shape"
+        keeps_values = call.name in _CASTS or changes_only_shape
         if keeps_values and inputs[0] in self.sums:
             self.sums[outputs[0]] = self.sums[inputs[0]]
         if operator is None:
