@@ -31,7 +31,8 @@ class Shelf(dict[Any, Any]):
         with self._lock:
             self[key] = value
             if len(self) > self.limit:
-                del self[next(iter(self))]
+                oldest_key = next(iter(self))
+                del self[oldest_key]
         return value
 
     def clear(self) -> None:
@@ -40,7 +41,11 @@ class Shelf(dict[Any, Any]):
 
 
 class Cache:
-    """`calls` and `choices` have one shelf for GPUs and one for all else, indexed by `is_cuda`."""
+    """What this process remembers of calls, kernels and their checks.
+
+    `calls` and `choices` are pairs of shelves, indexed by a bool: [True] is for GPUs, and [False]
+    for all other devices.
+    """
 
     def __init__(self) -> None:
         self.calls = Shelf(4096), Shelf(16384)  # A call's exact key -> what runs it.

@@ -58,6 +58,7 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _path(key: object) -> Path:
+    """Returns the file of the entry with this key, which is named by the key's hash."""
     digest = hashlib.sha256(repr((_FORMAT, key)).encode()).hexdigest()
     return _folder() / (digest + _ENTRY)
 
@@ -67,9 +68,8 @@ def _checksum(path: Path, payload: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + payload).digest()
 
 
-def read(key: object) -> DiskEntry | None:
-    """Returns an entry, or None if it is missing, damaged or not the user's own."""
-    path = _path(key)
+def _read_if_private(path: Path) -> bytes | None:
+    """Returns a file's content, or None if it is unreadable, or it or its folder is not private."""
     try:
         # Without O_NONBLOCK, a named pipe in the entry's place would hang the process.
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
@@ -77,8 +77,16 @@ def read(key: object) -> DiskEntry | None:
             if not (_is_private(status) and _is_private(path.parent.stat())):
                 return None
             # A file over the limit is cut short, and so fails its checksum.
-            content = file.read(min(status.st_size, limit()))
+            return file.read(min(status.st_size, limit()))
     except OSError:
+        return None
+
+
+def read(key: object) -> DiskEntry | None:
+    """Returns an entry, or None if it is missing, damaged or not the user's own."""
+    path = _path(key)
+    content = _read_if_private(path)
+    if content is None:
         return None
     # A file is a checksum, then the compressed payload: a line of JSON, and the blob after it.
     checksum = content[:_CHECKSUM_BYTES]
@@ -103,14 +111,13 @@ def write(key: object, header: dict[str, Any], blob: bytes = b"") -> None:
         path.parent.mkdir(0o700, exist_ok=True)
         if not _is_private(path.parent.stat()):
             return
-        # The draft is a temporary file with the suffix `_DRAFT`. It is removed if the write fails.
-        descriptor, draft = tempfile.mkstemp(_DRAFT, dir=path.parent)
+        descriptor, draft = tempfile.mkstemp(suffix=_DRAFT, dir=path.parent)
         try:
             with open(descriptor, "wb") as file:
                 file.write(_checksum(path, payload) + payload)
             os.replace(draft, path)
         finally:
-            Path(draft).unlink(missing_ok=True)
+            Path(draft).unlink(missing_ok=True)  # It is still there only if the write failed.
         trim(limit())
 
 

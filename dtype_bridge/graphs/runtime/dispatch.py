@@ -79,17 +79,22 @@ def _results_in(out: Operand, call: Call) -> list[Operand]:
     """
     operator, options, operands, route, strict, _ = call
     operator.check_types(operands)
-    check_out(out, checked_outputs(operator, options, operands)[0], operands[0].device)
+    first_output = checked_outputs(operator, options, operands)[0]  # Its shape and type.
+    check_out(out, first_output, operands[0].device)
     if any([torch_operators.wants_gradient(x) for x in (*operands, out)]):
         raise ArgumentError(
             "No gradient flows through out=. Leave it out, or call under torch.no_grad()."
         )
+
     # This is `out` if a kernel may write to it. If it is None, the result is copied into `out`.
     direct_out = None if is_tracing() else directly_writable(out, operands)
-    results = None  # It stays None if the call cannot run eagerly into `out`.
+    results = None
     if direct_out is not None:
         results = eager.run(operator, options, operands, route, strict, direct_out)
-    y, *other_results = results or _results(call)
+    if results is None:  # The call cannot run eagerly into `out`.
+        results = _results(call)
+
+    y, *other_results = results
     # A kernel may ignore `direct_out`, and return a tensor of its own.
     if direct_out is not None and data_of(y).data_ptr() == direct_out.data_ptr():
         # The kernel wrote to it outside torch, so autograd has to be told that it changed.
@@ -100,7 +105,7 @@ def _results_in(out: Operand, call: Call) -> list[Operand]:
 
 
 def dispatch(call: Call) -> Any:
-    """Returns a `Result`, of the kind that the operator and its options call for."""
+    """Runs a call, and returns its one result, or a tuple if it has several. See `Result`."""
     if call.route is not None and not isinstance(call.route, str):
         raise ArgumentError(f"route is a name or None, not {call.route!r:.80}.")
     results = _results(call) if call.out is None else _results_in(call.out, call)

@@ -41,17 +41,20 @@ def first_run(
     target = gpus.target_for_device(device, operator.tf32_switch)
     # This finds the best kernel and runs it. `prepared` runs it again on operands like these.
     prepared, results = Search(problem, target, policy, operands).first_run(out)
+    if not checks_values:
+        return prepared, results
 
-    def checked(operands: Operands, out: Tensor | None) -> list[Operand]:
+    def check_values_and_run(operands: Operands, out: Tensor | None) -> list[Operand]:
         operator.check_values(options, operands)
         return prepared(operands, out)
 
-    return (checked if checks_values else prepared), results
+    return check_values_and_run, results
 
 
 # The next two tell apart whatever `spec_of` does. Every call pays for them, so they build plain
 # tuples, which benchmarks/dispatch.py shows to matter.
 def _tensor_key(x: Tensor) -> Hashable:
+    """Returns all that a kernel depends on in x: its dtype, layout and any lazy negation."""
     return x.dtype, x.shape, x.stride(), x.data_ptr() % ALIGNMENT != 0, x.is_neg()
 
 
@@ -91,6 +94,7 @@ def run(
 
     Every eager call runs this, so it looks at each operand and builds the key in one pass.
     """
+    # First the key is built. An operand that cannot run eagerly ends the attempt.
     key: list[Hashable] = [operator, options, route, strict]
     records_gradients = torch.is_grad_enabled()
     x: Any  # What a user passed, whose type is not checked yet.
@@ -113,12 +117,14 @@ def run(
                 return None
     if operands[0] is None:  # A user's mistake, which the caller's checks report.
         return None
+
     device_type = operands[0].device.type
     # Autocast would lower the precision of torch's accumulators, so the call starts again with it
     # off. The first test is cheaper than the second, and usually false.
     if is_any_autocast_enabled() and torch.is_autocast_enabled(device_type):
         with torch.autocast(device_type, enabled=False):
             return run(operator, options, operands, route, strict, out)
+
     is_cuda = device_type == "cuda"
     if is_cuda:
         key += gpus.current_settings(operator.tf32_switch)  # Whether TF32 and determinism are on.
@@ -127,6 +133,7 @@ def run(
     whole_key = tuple(key)
     if (prepared := calls.get(whole_key)) is not None:
         return prepared(operands, out)
-    prepared, results = first_run(operator, options, operands, Policy(route, bool(strict)), out)
+    policy = Policy(route, bool(strict))
+    prepared, results = first_run(operator, options, operands, policy, out)
     calls.keep(whole_key, prepared)
     return results

@@ -41,6 +41,8 @@ SCHEMA_TYPES: dict[object, str] = {
 
 
 class FlatOperands(NamedTuple):
+    """A call's operands, as the first three arguments of its torch operator."""
+
     tensors: Sequence[Tensor]
     facts: list[int]  # For each operand its kind, and for a quantized one its spec.
     sizes: list[int]  # A zero, and then the shapes of the quantized ones, which may be symbolic.
@@ -60,7 +62,9 @@ def flatten_operands(operands: Operands) -> FlatOperands:
             facts.append(ABSENT)
         elif isinstance(x, QuantizedTensor):
             proxy = x._proxy  # A blank float tensor that takes its gradient, or None.
-            tensors += leaves_of(x) if proxy is None else [*leaves_of(x), proxy]
+            tensors += leaves_of(x)
+            if proxy is not None:
+                tensors.append(proxy)
             facts += [QUANTIZED, *spec_to_numbers(x._spec), int(proxy is not None)]
             sizes += x.shape
         else:
@@ -84,22 +88,25 @@ def unflatten_operands(
     unread_sizes = iter(flat.sizes[1:])  # The first is a placeholder.
     next_tensor = 0  # The place of the first tensor that no operand has taken.
     for kind in unread_facts:  # A quantized operand takes further facts from the same iterator.
-        operand: Operand | None = None
-        takes_gradient = kind == PLAIN
+        operand: Operand | None = None  # Both stay None for an absent operand.
+        gradient_place = None
         if kind == PLAIN:
             operand = flat.tensors[next_tensor]
+            gradient_place = next_tensor
+            next_tensor += 1
         elif kind == QUANTIZED:
             spec = spec_from_numbers(unread_facts, unread_sizes)
             # This takes only as many tensors as the spec has leaves.
             operand = from_leaves(spec, iter(flat.tensors[next_tensor:]))
             next_tensor += len(leaves_of(operand))
-            takes_gradient = bool(next(unread_facts))  # A proxy then follows its leaves.
-            if takes_gradient and with_proxies:
-                operand = operand._with(_links=Links(flat.tensors[next_tensor]))
+            has_proxy = next(unread_facts)
+            if has_proxy:  # It follows the leaves.
+                gradient_place = next_tensor
+                next_tensor += 1
+                if with_proxies:
+                    operand = operand._with(_links=Links(flat.tensors[gradient_place]))
         operands.append(operand)
-        gradient_places.append(next_tensor if takes_gradient else None)
-        if takes_gradient:  # Step past the plain tensor or the proxy.
-            next_tensor += 1
+        gradient_places.append(gradient_place)
     return typing.cast(Operands, tuple(operands)), gradient_places
 
 

@@ -49,8 +49,9 @@ def as_text(
 
 @functools.lru_cache(maxsize=4096)
 def from_text(text: str) -> Constants:
-    name, *rest = json.loads(text)
-    return Constants(OPERATORS[name], *rest)
+    """Returns the constants that `as_text` wrote."""
+    name, facts, route, strict, values = json.loads(text)
+    return Constants(OPERATORS[name], facts, route, strict, values)
 
 
 def blank_result(output: Output, device: torch.device) -> Operand:
@@ -62,6 +63,7 @@ def blank_result(output: Output, device: torch.device) -> Operand:
 
 
 def _call_of(tensors: list[Tensor], sizes: list[int], text: str) -> Call:
+    """Returns the Call that these arguments of the inference operator stand for."""
     operator, facts, route, strict, values = from_text(text)
     operands, _ = unflatten_operands(FlatOperands(tensors, facts, sizes))
     return Call(operator, unflatten_options(operator, values), operands, route, strict)

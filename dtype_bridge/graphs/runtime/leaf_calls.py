@@ -45,6 +45,20 @@ def _without_autocast(run: Run, operands: Operands) -> list[Operand]:
         return run(operands, None)
 
 
+def _views_to_restore(
+    operands: Operands, leaves: list[Tensor]
+) -> list[tuple[int, torch.Size, tuple[int, ...]]]:
+    """Returns (index, shape, strides) for each leaf that its operand views in another layout.
+
+    A layer may store a leaf transposed or flattened. The shape and strides are the operand's.
+    """
+    views = []
+    for place, (leaf, view) in enumerate(zip(leaves, all_leaves(operands), strict=True)):
+        if leaf.shape != view.shape or leaf.stride() != view.stride():
+            views.append((place, view.shape, view.stride()))
+    return views
+
+
 def _as_leaf_run(run: Run, operands: Operands, leaves: list[Tensor]) -> LeafRun:
     """Wraps `run` in a function that takes and returns leaves, in place of operands.
 
@@ -55,25 +69,22 @@ def _as_leaf_run(run: Run, operands: Operands, leaves: list[Tensor]) -> LeafRun:
     # A spec is all of a QuantizedTensor but its leaves: its scheme, shape, axis and so on.
     specs = [x._spec if isinstance(x, QuantizedTensor) else None for x in operands]
     are_present = [x is not None for x in operands]
-    # A layer may store a leaf transposed or flattened. For each such leaf, this has its index, and
-    # the shape and strides that the operand needs.
-    views_to_restore = [
-        (place, view.shape, view.stride())
-        for place, (leaf, view) in enumerate(zip(leaves, all_leaves(operands), strict=True))
-        if (leaf.shape, leaf.stride()) != (view.shape, view.stride())
-    ]
+    views_to_restore = _views_to_restore(operands, leaves)
 
     def run_on_leaves(leaves: list[Tensor]) -> list[Tensor]:
         for place, shape, strides in views_to_restore:
             leaves[place] = leaves[place].as_strided(shape, strides)
         remaining = iter(leaves)
-        assembled: list[Operand | None] = []
+        rebuilt_operands: list[Operand | None] = []
         for spec, is_present in zip(specs, are_present, strict=True):
-            if spec is not None:
-                assembled.append(from_leaves(spec, remaining))
+            if spec is not None:  # Quantized.
+                rebuilt_operands.append(from_leaves(spec, remaining))
+            elif is_present:  # Plain.
+                rebuilt_operands.append(next(remaining))
             else:
-                assembled.append(next(remaining) if is_present else None)
-        return all_leaves(_without_autocast(run, tuple(assembled)))  # type: ignore[arg-type]
+                rebuilt_operands.append(None)
+        results = _without_autocast(run, tuple(rebuilt_operands))  # type: ignore[arg-type]
+        return all_leaves(results)
 
     return run_on_leaves
 
@@ -95,8 +106,7 @@ def first_call(call: Call, leaves: list[Tensor]) -> tuple[LeafRun, list[Tensor]]
     shortcut = run.on_leaves  # This kernel takes leaves, so no operands need to be rebuilt.
 
     def by_shortcut(leaves: list[Tensor]) -> list[Tensor]:
-        return shortcut(leaves) or by_rebuilding_operands(
-            leaves
-        )  # The shortcut declines with None.
+        # The shortcut declines a call by returning None.
+        return shortcut(leaves) or by_rebuilding_operands(leaves)
 
     return by_shortcut, all_leaves(results)

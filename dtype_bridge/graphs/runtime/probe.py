@@ -50,21 +50,33 @@ class _WrongResultError(Exception):
     """Says what is wrong with a kernel's result."""
 
 
+def _arithmetic_error(problem: Problem, tf32: bool) -> float:
+    """Returns the relative error that a kernel may add while it multiplies and sums."""
+    has_32_bits = all(is_high_precision(x) and x.dtype.itemsize > 2 for x in problem.factors)
+    multiplies_in_32_bits = has_32_bits and not tf32
+    sums_integers = problem.outputs[0].dtype == torch.int32  # Sums of int8 are exact.
+    return _FLOAT32_ERROR if multiplies_in_32_bits or sums_integers else _HALF_PRECISION_ERROR
+
+
+def _result_rounding_error(problem: Problem) -> float:
+    """Returns the relative error that rounding the result to its type may add.
+
+    A part of the reference is quantized under its own scales, so it does not round as the whole
+    result does.
+    """
+    output = problem.outputs[0]
+    result_format = format_of(output.scheme.element if output.scheme else output.dtype)
+    if result_format.kind == "float":
+        return result_format.eps / 2
+    # An integer's step is a share of the largest value, which may be many times a usual one.
+    return _INTEGER_ERROR_STEPS / result_format.max
+
+
 def tolerance(problem: Problem, tf32: bool) -> float:
     """Returns the relative error that rounding the operands and the result explains."""
-    output = problem.outputs[0]
-    has_32_bits = all(is_high_precision(x) and x.dtype.itemsize > 2 for x in problem.factors)
-    is_precise = (has_32_bits and not tf32) or output.dtype == torch.int32  # int8 sums are exact.
-    operand_error = _FLOAT32_ERROR if is_precise else _HALF_PRECISION_ERROR
-    # The result's rounding counts too: a part of the reference is quantized under its own scales,
-    # so its roundings are not those of the whole.
-    result_format = format_of(output.scheme.element if output.scheme else output.dtype)
-    # An integer's step is a share of the largest value, which may be many times a usual one.
-    is_float = result_format.kind == "float"
-    result_error = result_format.eps / 2 if is_float else _INTEGER_ERROR_STEPS / result_format.max
-    # Only quantized attention adds to this, since its kernels round the softmax.
+    # This is 0 but for quantized attention, whose kernels round the softmax.
     operator_error = problem.operator.tolerance(problem.options, problem.samples)
-    return operand_error + result_error + operator_error
+    return _arithmetic_error(problem, tf32) + _result_rounding_error(problem) + operator_error
 
 
 def _check_form(problem: Problem, results: list[Operand]) -> None:
@@ -150,9 +162,23 @@ def _compare_parts(problem: Problem, operands: Operands, y: Operand) -> list[Sam
 
 
 def _concatenated(comparisons: list[Sampled]) -> Sampled:
+    """Returns one comparison that has the values of all of these."""
     actual = torch.cat([comparison.actual for comparison in comparisons])
     expected = torch.cat([comparison.expected for comparison in comparisons])
     return Sampled(actual, expected)
+
+
+def _check_gain(actual: Tensor, expected: Tensor, overall_error: float) -> None:
+    """Raises _WrongResultError if the values are off by a common factor, as under a wrong scale.
+
+    `overall_error` is the norm of their difference, relative to that of `expected`.
+    """
+    # The gain is the least-squares factor from the expected values to the actual ones.
+    gain = float(actual @ expected / expected.square().sum())
+    standard_error = overall_error / math.sqrt(len(expected))
+    allowed_gain_error = _GAIN_TOLERANCE + 3 * standard_error  # Few values make the gain noisy.
+    if not abs(gain - 1) <= allowed_gain_error:  # Written so that NaN fails.
+        raise _WrongResultError(f"its result is {gain:.2f} times the right one")
 
 
 def _check_close(comparison: Sampled, allowed: float) -> None:
@@ -160,7 +186,8 @@ def _check_close(comparison: Sampled, allowed: float) -> None:
 
     `allowed` is the relative error that rounding explains.
     """
-    actual, expected = (values.cpu().double() for values in comparison)
+    actual = comparison.actual.cpu().double()
+    expected = comparison.expected.cpu().double()
     if torch.equal(actual, expected):
         return
     difference = actual - expected
@@ -173,12 +200,7 @@ def _check_close(comparison: Sampled, allowed: float) -> None:
             f"its result is off by {error:.2g}, where rounding explains {allowed:.2g}"
         )
     # Coarse rounding allows a large error, but it averages out where a wrong scale does not.
-    # The gain is the least-squares factor from the expected values to the actual ones.
-    gain = float(actual @ expected / expected.square().sum())
-    standard_error = float(overall_error) / math.sqrt(len(expected))
-    allowed_gain_error = _GAIN_TOLERANCE + 3 * standard_error  # Few values make the gain noisy.
-    if not abs(gain - 1) <= allowed_gain_error:  # Written so that NaN fails.
-        raise _WrongResultError(f"its result is {gain:.2f} times the right one")
+    _check_gain(actual, expected, float(overall_error))
 
 
 def _run_and_sample(run: RunOnce, problem: Problem, operands: Operands, allowed: float) -> Sampled:
@@ -191,10 +213,12 @@ def _run_and_sample(run: RunOnce, problem: Problem, operands: Operands, allowed:
     _check_form(problem, results)
     y, *others = results
     comparison = _concatenated(_compare_parts(problem, operands, y))
-    if others and problem.operator.summands:  # Only a norm has summands: x and its residual.
-        _check_total(values_of(others[0], torch.float32), problem, operands, allowed)
-    elif others:
-        _check_amax(y, values_of(others[0], torch.float32), allowed)
+    if others:
+        second_result = values_of(others[0], torch.float32)
+        if problem.operator.summands:  # Only a norm has summands: x and its residual.
+            _check_total(second_result, problem, operands, allowed)
+        else:
+            _check_amax(y, second_result, allowed)
     return comparison
 
 

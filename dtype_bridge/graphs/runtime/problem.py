@@ -23,7 +23,9 @@ ALIGNMENT = 16  # In bytes. cuDNN assumes it of every buffer, and does not look.
 
 def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Returns how many elements of memory a tensor reaches over."""
-    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+    axes = zip(shape, strides, strict=True)
+    last_offset = sum(max(size - 1, 0) * stride for size, stride in axes)
+    return last_offset + 1
 
 
 class PlainOperandSpec(NamedTuple):
@@ -44,6 +46,8 @@ class PlainOperandSpec(NamedTuple):
 
 
 class QuantizedOperandSpec(NamedTuple):
+    """All that a kernel depends on in a QuantizedTensor."""
+
     spec: QuantizedSpec
     data: PlainOperandSpec
     scale: PlainOperandSpec
@@ -51,6 +55,7 @@ class QuantizedOperandSpec(NamedTuple):
     zero_point: PlainOperandSpec | None
 
     def sample(self) -> QuantizedTensor:
+        """Returns a QuantizedTensor on meta with this spec."""
         return assembled(
             self.spec,
             data=self.data.sample(),
@@ -110,22 +115,27 @@ class _cached(Generic[_Value]):
         self._compute = compute
 
     def __get__(self, instance: "Problem", owner: type | None = None) -> _Value:
+        value = self._compute(instance)
         # The instance's own entry hides this descriptor from then on.
-        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        vars(instance)[self._compute.__name__] = value
         return value
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A call with no tensors: `specs` has each operand's spec, or None for an absent one."""
+
     operator: AnyOperator
     options: Any  # Of the operator's `options_type`.
     specs: tuple[OperandSpec | None, ...]
 
     @classmethod
     def of(cls, operator: AnyOperator, options: object, operands: Operands) -> "Problem":
+        """Returns the problem of a call on these operands."""
         return cls(operator, options, tuple(None if x is None else spec_of(x) for x in operands))
 
     def with_operands(self, operands: Operands) -> "Problem":
+        """Returns the problem of the same operator and options on other operands."""
         return Problem.of(self.operator, self.options, operands)
 
     def resized_to_rows(self, rows: int) -> "Problem":
@@ -144,18 +154,22 @@ class Problem:
 
     @_cached
     def outputs(self) -> list[Output]:
+        """The shape and type of each result."""
         return self.operator.outputs(self.options, self.samples)
 
     @_cached
     def factors(self) -> list[Operand]:
+        """The samples that are multiplied: the input, and then the weights."""
         return self.operator.factors(self.samples)
 
     @_cached
     def products(self) -> list[Product]:
+        """The matrix products that the operator leaves to a route, on the samples."""
         return self.operator.products(self.options, self.samples)
 
     @_cached
     def row_operands(self) -> tuple[int, ...]:
+        """The indexes of the operands whose rows can be padded. Empty if there are none."""
         return self.operator.row_operands(self.options, self.samples)
 
     @property
@@ -190,6 +204,7 @@ class Problem:
         return repr((self.operator.name, self.options, types, layouts, sizes))
 
     def __str__(self) -> str:
+        """Returns the operator with its operands' and output's types and shapes, for a message."""
         # Scalars, such as `out_scale`, are left out.
         arguments = [summary(x) for x in self.samples if x is not None and x.ndim]
         if activation := getattr(self.options, "activation", None):

@@ -55,6 +55,8 @@ class Fusion(enum.IntEnum):
 
 
 class Kernel(NamedTuple):
+    """One way to run a candidate, such as one tile size or one cuDNN engine."""
+
     name: str  # Unique within its candidate, and the same in every process.
     # Takes any problem of the candidate's bucket. On meta operands the result launches nothing,
     # and tells `cost.count_launch` instead.
@@ -77,7 +79,7 @@ class Candidate(NamedTuple):
 
 
 class Route(Protocol):
-    """A module of routes/ is one."""
+    """A back end. Each route's module in routes/ has these two names."""
 
     NAME: str
 
@@ -108,6 +110,7 @@ def fusion_of(problem: Problem) -> Fusion:
 
 
 def why_native(type_name: str) -> str:
+    """Returns the reason that `check` gives for multiplying operands as they are stored."""
     return f"The GPU multiplies in {type_name}."
 
 

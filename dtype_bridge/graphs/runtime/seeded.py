@@ -31,13 +31,20 @@ def _filled_like(sample: Tensor, pattern: Tensor, device: torch.device) -> Tenso
     # The elements that the storage needs: up to the last one that the sample's strides reach.
     storage_length = int(sample.storage_offset()) + span_of(sample.shape, sample.stride())
     repeats = ceil_div(storage_length, len(pattern))
-    memory = as_bytes(pattern[:storage_length]).to(device).repeat(repeats).view(sample.dtype)
+    one_period = as_bytes(pattern[:storage_length]).to(device)
+    memory = one_period.repeat(repeats).view(sample.dtype)
     return memory.as_strided(sample.shape, sample.stride(), sample.storage_offset())
 
 
 def _in_storage_type(values: Tensor, number_format: Format, dtype: torch.dtype) -> Tensor:
     """Returns the values in `dtype`, or as codes if the format has 8 bits or fewer."""
     return values.to(dtype) if number_format.bits > 8 else encode(values, number_format.name)
+
+
+def _unexpanded(x: Tensor) -> Tensor:
+    """Returns a view of x in which each expanded axis, whose stride is 0, has one index."""
+    shape = [size if stride else 1 for size, stride in zip(x.shape, x.stride(), strict=True)]
+    return x.as_strided(shape, x.stride())
 
 
 def _zero_padding(data: Tensor, sample: QuantizedTensor) -> None:
@@ -57,12 +64,14 @@ def _zero_padding(data: Tensor, sample: QuantizedTensor) -> None:
     mask = pack(is_kept.to(torch.uint8) * 0xFF, bits).to(data.device)
     bytes_in_last_pack = packed_bytes(codes_in_last_pack, bits)
     last_packs = as_bytes(data).movedim(packed_axis, -1)[..., -bytes_in_last_pack:]
-    # torch refuses to write to an expanded axis, whose stride is 0, so each is cut to one index.
-    strides = last_packs.stride()
-    unexpanded_shape = [
-        size if step else 1 for size, step in zip(last_packs.shape, strides, strict=True)
-    ]
-    last_packs.as_strided(unexpanded_shape, strides).bitwise_and_(mask)
+    _unexpanded(last_packs).bitwise_and_(mask)  # torch refuses to write to an expanded axis.
+
+
+def _as_stored_scales(scales: Tensor, sample: QuantizedTensor) -> Tensor:
+    """Returns float32 scales as the sample stores its own: encoded if they have 8 bits."""
+    scale_format = format_of(sample.scheme.scale)
+    nonzero_scales = scales.clamp(min=scale_format.smallest_normal)  # No scale may round to zero.
+    return _in_storage_type(nonzero_scales, scale_format, torch.float32)
 
 
 def _random_quantized(
@@ -81,29 +90,25 @@ def _random_quantized(
     # Codes are spread around the middle of their range: 0 for a float, and 127.5 for uint8.
     middle_code = (element.max + element.min) / 2
     code_deviation = (element.max - element.min) / 8  # Codes saturate at four standard deviations.
-    code_pattern = pack(encode(noise * code_deviation + middle_code, element.name), element.bits)
-    data = _filled_like(sample.data, code_pattern, device)
+    code_pattern = encode(noise * code_deviation + middle_code, element.name)
+    data = _filled_like(sample.data, pack(code_pattern, element.bits), device)
     _zero_padding(data, sample)
 
     variation = (scale_noise / 2).exp2()  # Mostly from a half to two.
     # A code times its scale is then of about the magnitude that was asked for.
     scale_pattern = variation * magnitude / code_deviation
-    global_scale = zero_point = None
+    global_scale = None
     if sample.global_scale is not None:
         # The global scale then sets the magnitude, so the block scales stay near 1.
         global_scale = _filled_like(sample.global_scale, scale_pattern, device)
         scale_pattern = variation
+    scale = _filled_like(sample.scale, _as_stored_scales(scale_pattern, sample), device)
+
+    zero_point = None
     if sample.zero_point is not None:
         # Zero points lie within a few codes of the middle, so the values center on zero.
-        zero_point = _filled_like(
-            sample.zero_point, encode(scale_noise + middle_code, element.name), device
-        )
-    scale_format = format_of(sample.scheme.scale)
-    # No scale may round to zero. Those of 8 bits are encoded, and others are float32.
-    scale_pattern = _in_storage_type(
-        scale_pattern.clamp(min=scale_format.smallest_normal), scale_format, torch.float32
-    )
-    scale = _filled_like(sample.scale, scale_pattern, device)
+        zero_point_pattern = encode(scale_noise + middle_code, element.name)
+        zero_point = _filled_like(sample.zero_point, zero_point_pattern, device)
     return sample._with(data=data, scale=scale, global_scale=global_scale, zero_point=zero_point)
 
 
@@ -125,7 +130,25 @@ def _random(
         magnitude = _INTEGER_MAGNITUDE
     else:
         magnitude = max(magnitude, element.smallest_normal * 4)
-    return _filled_like(sample, _in_storage_type(noise * magnitude, element, sample.dtype), device)
+    pattern = _in_storage_type(noise * magnitude, element, sample.dtype)
+    return _filled_like(sample, pattern, device)
+
+
+def _required_values(problem: Problem, name: str, device: torch.device) -> Tensor | None:
+    """Returns the values that the operand of this name must have, or None if it may be random.
+
+    `out_scale`, offsets, lengths and block tables have to be valid.
+    """
+    if name == "out_scale":
+        return torch.tensor(_OUT_SCALE, dtype=torch.float32, device=device)
+    return problem.operator.probe_operand(name, problem.samples, device)
+
+
+def _copied_like(sample: Operand, values: Tensor, device: torch.device) -> Tensor:
+    """Returns the values in a tensor with the dtype, strides and alignment of a plain sample."""
+    assert isinstance(sample, Tensor)
+    zero = values.new_zeros(1, dtype=sample.dtype)
+    return _filled_like(sample, zero, device).copy_(values)
 
 
 def seeded_operands(problem: Problem, device: torch.device, seed: int = 0) -> Operands:
@@ -136,22 +159,15 @@ def seeded_operands(problem: Problem, device: torch.device, seed: int = 0) -> Op
     # A sum of n random terms grows as the square root of n, which the weights cancel.
     weight_magnitude = terms_per_sum**-0.5
 
-    def operand_like(name: str, sample: Operand) -> Operand:
-        """Returns random values, or those that this operand needs, with the sample's strides."""
-        # Offsets, lengths and block tables have to be valid. For any other name this is None.
-        required_values = operator.probe_operand(name, problem.samples, device)
-        if name == "out_scale":
-            required_values = torch.tensor(_OUT_SCALE, dtype=torch.float32, device=device)
-        if required_values is None:
+    operands: list[Operand | None] = []
+    for name, sample in zip(operator.operand_names, problem.samples, strict=True):
+        if sample is None:
+            operands.append(None)
+        elif (values := _required_values(problem, name, device)) is not None:
+            operands.append(_copied_like(sample, values, device))
+        else:
             magnitude = weight_magnitude if name in operator.weight_names else 1
-            return _random(sample, magnitude, device, generator)
-        assert isinstance(sample, Tensor)
-        # A tensor with the sample's strides and alignment, into which the values are copied.
-        zeros = _filled_like(sample, required_values.new_zeros(1, dtype=sample.dtype), device)
-        return zeros.copy_(required_values)
-
-    pairs = zip(operator.operand_names, problem.samples, strict=True)
-    operands = [None if sample is None else operand_like(name, sample) for name, sample in pairs]
+            operands.append(_random(sample, magnitude, device, generator))
     # A kernel that uses the keys past the end of a sequence in a cache then gives NaN.
     operator.fill_unused_with_nan(tuple(operands))
     return typing.cast(Operands, tuple(operands))

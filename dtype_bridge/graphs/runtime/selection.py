@@ -44,13 +44,15 @@ class EmulationWarning(UserWarning):
 
 
 class Policy(NamedTuple):
-    """What a caller asks of the way to run, as opposed to the result."""
+    """How a caller wants a call to run: on which route, and whether upcasting is refused."""
 
     route: str | None = None
     strict: bool = False
 
 
 class RouteCandidate(NamedTuple):
+    """A candidate, with the name of the route that lists it."""
+
     route: str
     candidate: Candidate
 
@@ -60,6 +62,8 @@ class RouteCandidate(NamedTuple):
 
 
 class KernelChoice(NamedTuple):
+    """One kernel, with the candidate and the name of the route that it comes from."""
+
     route: str
     candidate: Candidate
     kernel: Kernel
@@ -85,7 +89,7 @@ def _routes(name: object) -> list[Route]:
 
 
 def check_policy(policy: Policy) -> None:
-    """Raises ArgumentError if it names an unknown route."""
+    """Raises ArgumentError if the policy names an unknown route."""
     _routes(policy.route)
 
 
@@ -127,16 +131,16 @@ def ranked_candidates(
     allowed = _routes(route_name)
     if problem.is_empty:  # No kernel runs, on any route.
         allowed = _routes("torch")
-    candidates = [
-        RouteCandidate(route.NAME, candidate)
-        for route in allowed
-        for candidate in route.candidates(problem.bucketed, target)
-    ]
+    candidates = []
+    for route in allowed:
+        for candidate in route.candidates(problem.bucketed, target):
+            candidates.append(RouteCandidate(route.NAME, candidate))
     has_many_rows = target.gpu is not None and _rows_per_weight(problem) >= _MANY_ROWS
     return sorted(candidates, key=lambda entry: _rank(entry.candidate, has_many_rows))
 
 
 def _native_only(candidates: list[RouteCandidate]) -> list[RouteCandidate]:
+    """Returns the candidates that do not upcast their operands."""
     return [entry for entry in candidates if entry.candidate.upcast == Upcast.NONE]
 
 
@@ -166,9 +170,8 @@ def _machine_key(target: Target) -> Hashable:
 
 def _kernel_choices(entry: RouteCandidate) -> Iterator[KernelChoice]:
     """Yields a candidate's kernels, each compiled when it is asked for."""
-    return (
-        KernelChoice(entry.route, entry.candidate, kernel) for kernel in entry.candidate.kernels()
-    )
+    kernels = entry.candidate.kernels()
+    return (KernelChoice(entry.route, entry.candidate, kernel) for kernel in kernels)
 
 
 def _on_device(target: Target) -> contextlib.AbstractContextManager[object]:
@@ -218,10 +221,7 @@ class Search:
                     raise
                 self.dropped[choice.name] = cause_of(error)
         self._warn_of_dropped(choice)
-        if self.target.gpu is not None and choice.candidate.upcast:  # Upcast.NONE is 0.
-            reason = choice.candidate.reason
-            warning_key = self.problem.family, reason  # One warning for all sizes of a layer.
-            warn_once(warning_key, reason, EmulationWarning)
+        self._warn_if_emulated(choice)
         return run, results
 
     def choice(self) -> KernelChoice:
@@ -245,7 +245,15 @@ class Search:
             for choice in itertools.chain(self._tuned_choice(allowed), self.built(allowed)):
                 if self.passes_check(choice):
                     return self._choice_cache.keep(self._choice_key, choice)
-        # No kernel passed. The error says why, with one example for each cause of failure.
+        raise UnsupportedGraphError(self._why_no_kernel(candidates, allowed))
+
+    def _why_no_kernel(
+        self, candidates: list[RouteCandidate], allowed: list[RouteCandidate]
+    ) -> str:
+        """Returns the message for a failed search, with one example for each cause of failure.
+
+        `candidates` are ranked, and `allowed` are those of them that `strict` does not refuse.
+        """
         strict_refused_some = len(allowed) < len(candidates)
         if strict_refused_some:
             emulated = candidates[-1].candidate  # Emulated candidates rank last.
@@ -254,7 +262,7 @@ class Search:
             message = no_kernel(self.problem, self.target, self.policy.route)
         for name, cause in self._one_drop_per_cause():
             message += f" {name} failed: {cause}."
-        raise UnsupportedGraphError(message)
+        return message
 
     def _known_choice(self) -> KernelChoice | None:
         """Returns the kernel that the bucket has already, unless this search has dropped it."""
@@ -280,6 +288,7 @@ class Search:
 
     @property
     def _tuning_key(self) -> Hashable:
+        """The key under which the disk cache holds the name of the bucket's fastest kernel."""
         return "tuned", self.policy.route, self.problem.bucketed.key, _machine_key(self.target)
 
     def _tuned_choice(self, candidates: list[RouteCandidate]) -> Iterator[KernelChoice]:
@@ -349,12 +358,21 @@ class Search:
             first_names.setdefault(cause, name)
         return [(name, cause) for cause, name in first_names.items()]
 
+    def _warn_if_emulated(self, choice: KernelChoice) -> None:
+        """Warns if `choice` upcasts its operands on a GPU, once for all sizes of a layer."""
+        if self.target.gpu is None or choice.candidate.upcast == Upcast.NONE:
+            return
+        reason = choice.candidate.reason
+        warn_once((self.problem.family, reason), reason, EmulationWarning)
+
     def _warn_of_dropped(self, choice: KernelChoice) -> None:
         """Warns that `choice` runs in place of a dropped kernel, once for a route and cause."""
         if not self.dropped:
             return
-        (name, cause), *other_causes = self._one_drop_per_cause()
-        more = f" {len(self.dropped) - 1} more failed too." if other_causes else ""
+        drops = self._one_drop_per_cause()
+        name, cause = drops[0]
+        has_other_causes = len(drops) > 1
+        more = f" {len(self.dropped) - 1} more failed too." if has_other_causes else ""
         message = (
             f"The kernel {name} is dropped for {self.problem}: {cause}.{more} "
             f"{choice.name} runs in its place."
@@ -380,21 +398,27 @@ class Search:
         # `_choosing` is the lock under which kernels are compiled and chosen.
         with _choosing, _on_device(self.target), torch.no_grad():
             for choice in filter(self.passes_check, self.built(candidates, each)):
-                call = functools.partial(choice.kernel.prepare(self.problem), self.operands, None)
+                run = choice.kernel.prepare(self.problem)
+                call = functools.partial(run, self.operands, None)  # None is for `out`.
                 seconds_by_name[choice.name] = seconds(call, self.target.device, repeats)
                 choices_by_name[choice.name] = choice
-            fastest_name = min(seconds_by_name, key=seconds_by_name.__getitem__)
+            fastest_name = min(seconds_by_name, key=lambda name: seconds_by_name[name])
             fastest = choices_by_name[fastest_name]
             disk.write(self._tuning_key, {"name": fastest.name, "seconds": seconds_by_name})
-            # It is cached for calls that are not strict, and if it is native, for strict ones too.
-            policies = [self.policy._replace(strict=False)]
-            if is_native:
-                policies.append(self.policy._replace(strict=True))
-            for policy in policies:
-                self._choice_cache.keep((self.problem.bucketed, self.target, policy), fastest)
-            is_cuda = self.target.device.type == "cuda"
-            CACHE.calls[is_cuda].clear()  # Cached calls would still run the kernel chosen before.
+            self._keep_tuned(fastest, is_native)
         self._warn_of_dropped(fastest)
+
+    def _keep_tuned(self, fastest: KernelChoice, is_native: bool) -> None:
+        """Makes this process use a tuned kernel from now on: for strict calls only if native."""
+        assert self.target.device is not None
+        policies = [self.policy._replace(strict=False)]
+        if is_native:
+            policies.append(self.policy._replace(strict=True))
+        for policy in policies:
+            choice_key = self.problem.bucketed, self.target, policy
+            self._choice_cache.keep(choice_key, fastest)
+        is_cuda = self.target.device.type == "cuda"
+        CACHE.calls[is_cuda].clear()  # Cached calls would still run the kernel chosen before.
 
 
 def seconds(run: Callable[[], object], device: torch.device, repeats: int) -> float:
@@ -416,6 +440,8 @@ def seconds(run: Callable[[], object], device: torch.device, repeats: int) -> fl
 
 
 class Forecast(NamedTuple):
+    """What `forecast` expects a run to do, with no kernel launched."""
+
     choice: KernelChoice | None  # What a run would take if every probe passed.
     real_gpu_may_do_better: bool
 

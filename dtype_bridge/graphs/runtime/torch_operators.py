@@ -79,6 +79,7 @@ def _run_for_gradient(call: Call) -> Tensor:
 
 
 def _operands_of(operator: AnyOperator, flat: FlatOperands) -> Operands:
+    """Returns the operands from their flat form, with None for any that the program lacks."""
     operands, _ = unflatten_operands(flat)
     return completed(operator, operands)
 
@@ -94,7 +95,7 @@ def _returns_total(operator: AnyOperator, facts: Sequence[int]) -> bool:
 
 
 def _schema(operator: AnyOperator) -> str:
-    """Returns the schema of its torch operator: the common arguments, and then its options."""
+    """Returns the schema of a torch operator: the common arguments, and then the options."""
     arguments = list(_COMMON_ARGUMENTS)
     for name, annotation in option_types(operator).items():
         default = "=None" if name in _LATER_OPTIONS else ""
@@ -152,6 +153,34 @@ def _save_for_backward(
     ctx.save_for_backward(*tensors)
 
 
+def _add_gradient_of_total(
+    operator: AnyOperator, operand_grads: list[Tensor | None], grad_of_total: Tensor
+) -> None:
+    """Adds the gradient of a norm's last output, x + residual, to those of x and the residual.
+
+    It replaces entries of `operand_grads`. An entry that is None is not wanted, and stays None.
+    """
+    for place in operator.summands:
+        grad_through_norm = operand_grads[place]
+        if grad_through_norm is not None:
+            operand_grads[place] = grad_through_norm + grad_of_total
+
+
+def _gradient_of_each_tensor(
+    operand_grads: Sequence[Tensor | None], tensor_places: Sequence[int | None], tensor_count: int
+) -> list[Tensor | None]:
+    """Returns the operands' gradients in the order of the flat tensors.
+
+    `tensor_places[i]` is the index of the tensor that takes the gradient of operand i, if any.
+    Every other tensor, such as codes or scales, gets None.
+    """
+    tensor_grads: list[Tensor | None] = [None] * tensor_count
+    for place, operand_grad in zip(tensor_places, operand_grads, strict=True):
+        if place is not None:
+            tensor_grads[place] = operand_grad
+    return tensor_grads
+
+
 def _backward(operator: AnyOperator, ctx: Any, grads: list[Tensor]) -> tuple[object, ...]:
     """Returns a list of a gradient or None for each tensor, then None for each other argument.
 
@@ -180,17 +209,10 @@ def _backward(operator: AnyOperator, ctx: Any, grads: list[Tensor]) -> tuple[obj
     # `_run_for_gradient` lets the operator run products of its backward pass on our kernels.
     with torch.autocast(device_type, enabled=False):
         operand_grads = operator.gradients(options, operands, grad, wanted, _run_for_gradient)
-    # If this is a norm with a residual, it also returned x + residual. The gradient of that total
-    # goes to both, and `summands` has their indexes among the operands.
     if _returns_total(operator, ctx.facts):
-        grad_of_total = grads[-1]
-        for summand in operator.summands:
-            if (through_first_output := operand_grads[summand]) is not None:
-                operand_grads[summand] = through_first_output + grad_of_total
+        _add_gradient_of_total(operator, operand_grads, grad_of_total=grads[-1])
 
-    # Each operand's gradient goes to the place of its tensor. Codes and scales get None.
-    grad_by_tensor_place = dict(zip(tensor_places, operand_grads, strict=True))
-    tensor_grads = [grad_by_tensor_place.get(place) for place in range(len(tensors))]
+    tensor_grads = _gradient_of_each_tensor(operand_grads, tensor_places, len(tensors))
     # The other arguments get None. They are counted from `ctx`, because torch's dispatcher leaves
     # out trailing arguments that have their default values.
     other_grads = [None] * (len(ctx.needs_input_grad) - 1)
@@ -249,6 +271,20 @@ def _with_quantized_first(
     return [quantized, *leaves[leaf_count(scheme) :]]
 
 
+def _run_inference_operator(
+    call: Call, flat: FlatOperands, option_values: Sequence[object]
+) -> list[Tensor]:
+    """Returns the leaves of a call's results, from the cheaper operator that has no gradient."""
+    # That operator takes what is constant as JSON, so `specialized` first turns the tracer's
+    # symbolic numbers into plain ones.
+    plain_values = tuple([specialized(value) for value in option_values])
+    plain_facts = specialized(flat.facts)
+    text = inference_operator.as_text(
+        call.operator.name, plain_facts, call.route, bool(call.strict), plain_values
+    )
+    return inference_operator.OPERATOR(flat.tensors, flat.sizes, text)
+
+
 def recorded(call: Call) -> list[Operand]:
     """Returns a call's results, through a torch operator so that autograd and tracers record it.
 
@@ -264,24 +300,20 @@ def recorded(call: Call) -> list[Operand]:
         return _in_torch_operations(call)
 
     option_values = [flatten_option(value) for value in options]
-    tensors, facts, sizes = flatten_operands(operands)
-    proxy = None
+    flat = flatten_operands(operands)
     # This holds under torch.compile, but not torch.export, if no tensor wants a gradient.
-    if needs_no_autograd(tensors):
-        # One cheaper operator serves all such calls. It takes what is constant as JSON, so
-        # `specialized` first turns the tracer's symbolic numbers into plain ones.
-        constants = tuple([specialized(value) for value in option_values])
-        text = inference_operator.as_text(
-            operator.name, specialized(facts), route, bool(strict), constants
-        )
-        results = inference_operator.OPERATOR(tensors, sizes, text)
-    else:
-        torch_operator = TORCH_OPERATORS[operator.name]
-        results = torch_operator(tensors, facts, sizes, route, bool(strict), *option_values)
-        if output.scheme is not None:
-            # A quantized result comes as a blank tensor for its gradient, then codes and scales.
-            proxy = proxy_for(results[0])
-            results = results[1:]
+    if needs_no_autograd(flat.tensors):
+        leaves = _run_inference_operator(call, flat, option_values)
+        if output.scheme is None:
+            return list(leaves)
+        return _with_quantized_first(output, output.scheme, leaves, proxy=None)
+
+    torch_operator = TORCH_OPERATORS[operator.name]
+    results = torch_operator(
+        flat.tensors, flat.facts, flat.sizes, route, bool(strict), *option_values
+    )
     if output.scheme is None:
         return list(results)
-    return _with_quantized_first(output, output.scheme, results, proxy)
+    # A quantized result comes as a blank tensor for its gradient, and then its codes and scales.
+    blank, *leaves = results
+    return _with_quantized_first(output, output.scheme, leaves, proxy=proxy_for(blank))
