@@ -31,30 +31,39 @@ class Arithmetic(NamedTuple):
     multiply: Multiply
 
 
+def _indexable_by_expert(w: Operand, dtype: torch.dtype) -> QuantizedTensor | tuple[Tensor, ...]:
+    """Returns a stack [experts, out, in] in a form from which one expert is cheap to take.
+
+    A quantized stack stays so if it can be dequantized one expert at a time. Otherwise all of it
+    is dequantized to `dtype`.
+    """
+    if isinstance(w, QuantizedTensor):
+        blocks_span_experts = bool(w.scheme.block) and w.axis == 0
+        takes_gradient = w._proxy is not None  # `_proxy` receives the gradient of its values.
+        if not blocks_span_experts and not takes_gradient:
+            return w
+        w = values_of(w, dtype)
+    return w.unbind()  # The gradient of each single index would be as large as the whole stack.
+
+
 def _by_experts(x: Tensor, w: Operand, offsets: Tensor) -> Tensor:
     """Returns each row's product with its expert's weight, or zeros if it has no expert.
 
     x is [rows, in], w is [experts, out, in], and the result is [rows, out]. `offsets[e]` is where
     the rows of expert e end.
     """
-    if isinstance(w, QuantizedTensor):
-        blocks_span_experts = bool(w.scheme.block) and w.axis == 0
-        takes_gradient = w._proxy is not None  # `_proxy` receives the gradient of its values.
-        # These two cases dequantize the whole stack. All others dequantize one expert at a time.
-        if blocks_span_experts or takes_gradient:
-            w = values_of(w, x.dtype)
+    weights = _indexable_by_expert(w, x.dtype)
     spans = [] if x.is_meta else list(each_expert(offsets, len(x)))  # Meta offsets have no values.
     row_counts = [span.end - span.start for span in spans]
     unrouted_rows = len(x) - sum(row_counts)
-    # `unbind` and `split` take all pieces at once. The gradient of each single index or slice
-    # would be as large as the whole tensor.
-    weights = w if isinstance(w, QuantizedTensor) else w.unbind()
+    # `split` takes all pieces at once. The gradient of each single slice would be as large as x.
     *x_by_expert, _ = x.split([*row_counts, unrouted_rows])  # The last piece has no expert.
-    products = [
-        rows @ values_of(weights[span.expert], x.dtype).mT
-        for rows, span in zip(x_by_expert, spans, strict=True)
-    ]
-    return torch.cat([*products, x.new_zeros(unrouted_rows, w.shape[1])])
+    products = []
+    for expert_x, span in zip(x_by_expert, spans, strict=True):
+        expert_w = values_of(weights[span.expert], x.dtype)
+        products.append(expert_x @ expert_w.mT)
+    out_features = w.shape[1]
+    return torch.cat([*products, x.new_zeros(unrouted_rows, out_features)])
 
 
 def reference_arithmetic(dtype: torch.dtype) -> Arithmetic:
@@ -67,6 +76,8 @@ def reference_arithmetic(dtype: torch.dtype) -> Arithmetic:
             y = functional.linear(values_of(x, dtype), values_of(w, dtype))
         else:
             y = _by_experts(values_of(x, dtype), w, offsets)
-        return values_of(y if bias is None else y + bias, out_dtype)
+        if bias is not None:
+            y = y + bias
+        return values_of(y, out_dtype)
 
     return Arithmetic(dtype, multiply)

@@ -102,9 +102,11 @@ def _resized(matrix: Tensor, rows: int, with_copies: bool) -> Tensor:
         has_room = end_byte <= matrix.untyped_storage().nbytes()
         if rows <= own_rows or (has_room and not with_copies):
             return matrix.as_strided((rows, width), dense_strides)
+
     # No view will do, so the rows are copied, and the last is repeated for any that are added.
     stored = as_bytes(matrix)  # torch cannot join every low-precision dtype.
-    added_rows = stored[-1:].expand(max(rows - own_rows, 0), -1)
+    added_count = max(rows - own_rows, 0)
+    added_rows = stored[-1:].expand(added_count, -1)
     joined = torch.cat([stored[:rows], added_rows]).contiguous()
     # `as_strided` gives dense strides even to an axis of size 1, whose stride torch leaves free.
     return joined.view(matrix.dtype).as_strided((rows, width), dense_strides)
@@ -125,20 +127,22 @@ def _quantized_with_rows(x: QuantizedTensor, rows: int, with_copies: bool) -> Qu
         resized = _quantized_with_rows(unswizzled, rows, with_copies)
         return shapes.with_scale_tiles(resized, 0)  # 0 swizzles the scales as one matrix.
 
-    # The tensors of `q` that are resized, by their attribute names.
-    fields = {"data": _resized(q.data, rows, with_copies)}
+    data = _resized(q.data, rows, with_copies)
+    scale = q.scale  # One scale or zero point for the whole tensor stays as it is.
+    zero_point = q.zero_point
     if q.swizzled:  # The scales are flat, and are cut or padded by whole bands.
-        bands = q.scale.reshape(ceil_div(own_rows, _BAND_ROWS), -1)
-        fields["scale"] = _resized(bands, ceil_div(rows, _BAND_ROWS), with_copies=False).view(-1)
-    elif q.scheme.block:
-        fields["scale"] = _resized(q.scale, rows, with_copies)
-        if q.zero_point is not None:
-            fields["zero_point"] = _resized(q.zero_point, rows, with_copies)
+        bands = scale.reshape(ceil_div(own_rows, _BAND_ROWS), -1)
+        scale = _resized(bands, ceil_div(rows, _BAND_ROWS), with_copies=False).view(-1)
+    elif q.scheme.block:  # Each row has its own.
+        scale = _resized(scale, rows, with_copies)
+        if zero_point is not None:
+            zero_point = _resized(zero_point, rows, with_copies)
 
-    is_unchanged = all(tensor is getattr(q, name) for name, tensor in fields.items())
+    is_unchanged = data is q.data and scale is q.scale and zero_point is q.zero_point
     if is_unchanged and q.axis == 1:  # The result is always quantized along its width, axis 1.
         return q
-    return q._with(shape=torch.Size([rows, width]), axis=1, **fields)
+    shape = torch.Size([rows, width])
+    return q._with(data=data, scale=scale, zero_point=zero_point, shape=shape, axis=1)
 
 
 def resized_to_rows(x: _OperandT, rows: int, with_copies: bool = False) -> _OperandT:

@@ -128,6 +128,28 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
             return (size - 1) * stride + dilated_size - padding
         return (size + padding - dilated_size) // stride + 1
 
+    def _checked_out_channels(
+        self, options: ConvOptions, x_shape: Sequence[int], w_shape: Sequence[int]
+    ) -> int:
+        """Checks that the weight fits the input's channels, and returns the output's channels."""
+        rank = len(w_shape) - 2
+        channels = x_shape[-rank - 1]  # The axis just before the spatial ones.
+        groups = options.groups
+        if self.transposed:  # The weight is [in, out / groups, ...].
+            in_channels = w_shape[0]
+            out_channels = w_shape[1] * groups
+        else:  # The weight is [out, in / groups, ...].
+            in_channels = w_shape[1] * groups
+            out_channels = w_shape[0]
+        is_empty = any(size == 0 for size in w_shape)
+        left_over_channels = w_shape[0] % groups
+        if channels != in_channels or left_over_channels or is_empty:
+            raise ArgumentError(
+                f"A weight of shape {tuple(w_shape)} in {groups} groups does not fit the "
+                f"{channels} channels of an input of shape {tuple(x_shape)}."
+            )
+        return out_channels
+
     def _output_shape(
         self, options: ConvOptions, x_shape: Sequence[int], w_shape: Sequence[int]
     ) -> tuple[int, ...]:
@@ -142,21 +164,9 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
             raise ArgumentError(
                 f"A {rank}-D convolution cannot take an input of shape {tuple(x_shape)}."
             )
-        *batch, channels = x_shape[:-rank]  # `batch` is empty for one image.
+        batch = x_shape[: -rank - 1]  # It is empty for one image.
         image = x_shape[-rank:]
-
-        # A weight is [out, in / groups, ...], or if transposed, [in, out / groups, ...].
-        groups = options.groups
-        in_channels = w_shape[0] if self.transposed else w_shape[1] * groups
-        out_channels = w_shape[1] * groups if self.transposed else w_shape[0]
-        is_empty = any(size == 0 for size in w_shape)
-        left_over_channels = w_shape[0] % groups
-        if channels != in_channels or left_over_channels or is_empty:
-            raise ArgumentError(
-                f"A weight of shape {tuple(w_shape)} in {groups} groups does not fit the "
-                f"{channels} channels of an input of shape {tuple(x_shape)}."
-            )
-
+        out_channels = self._checked_out_channels(options, x_shape, w_shape)
         sizes = [
             self._output_size(options, axis, image[axis], kernel[axis]) for axis in range(rank)
         ]
@@ -185,6 +195,7 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         return 1 if self.transposed else 0
 
     def depth(self, options: ConvOptions, operands: ConvOperands) -> int:
+        """Returns how many weights one output channel has."""
         _, w, *_ = operands
         return math.prod(w.shape) // w.shape[self._out_axis]
 
@@ -215,6 +226,7 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         return parts_along(options, operands, axes, across=channel_axis)
 
     def is_bare(self, options: ConvOptions, operands: ConvOperands) -> bool:
+        """Returns whether nothing follows the convolution but rounding: not even a bias."""
         x, _, bias, _ = operands
         return bias is None and epilogue.is_plain(options, x)
 
@@ -260,7 +272,11 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
             # `_evenly_padded` lengthened the images. `options.output_padding` is then negative,
             # so padding by it cuts the gradient back to their size.
             grad_images = functional.pad(grad_images, at_the_ends(options.output_padding))
-        return (grad_images if wants_x else None), (grad_w if wants_w else None)
+        if not wants_x:
+            grad_images = None
+        if not wants_w:
+            grad_w = None
+        return grad_images, grad_w
 
     def finish(self, options: ConvOptions, sums: Tensor, operands: ConvOperands) -> list[Operand]:
         """Adds the bias to the convolution's sums, and returns the output and any amax."""
@@ -275,6 +291,7 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
     def compute(
         self, options: ConvOptions, operands: ConvOperands, arithmetic: Arithmetic
     ) -> list[Operand]:
+        """Returns the output and any amax, from torch's convolution of dequantized operands."""
         x, w, *_ = operands
         dtype = arithmetic.dtype
         sums = self._convolve(options, values_of(x, dtype), values_of(w, dtype))
@@ -301,17 +318,22 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         w = values_of(w, dtype)
         grad = grad.to(dtype)
         if options.activation:
-            biased = _biased(options, self._convolve(options, x, w), bias)
-            grad = epilogue.through_activation(options.activation, grad, biased)
+            activation_input = _biased(options, self._convolve(options, x, w), bias)
+            grad = epilogue.through_activation(options.activation, grad, activation_input)
+
+        # From here on, `images` and `grad` are [batch, channels, *image].
         images = x
         if x.dim() != w.dim():  # One image becomes a batch.
             images = x[None]
             grad = grad[None]
-        all_but_channels = [0, *range(2, grad.dim())]
-        grad_bias = grad.sum(all_but_channels) if wants_bias else None
-        grad_x, grad_w = self._convolution_gradients(options, images, w, grad, wants_x, wants_w)
-        if grad_x is not None:
-            grad_x = grad_x.reshape(x.shape)
+        grad_bias = None
+        if wants_bias:
+            all_but_channels = [0, *range(2, grad.dim())]
+            grad_bias = grad.sum(all_but_channels)
+        grad_images, grad_w = self._convolution_gradients(
+            options, images, w, grad, wants_x, wants_w
+        )
+        grad_x = None if grad_images is None else grad_images.reshape(x.shape)
         return [grad_x, grad_w, grad_bias, None]
 
 
@@ -343,12 +365,15 @@ def _checked_sizes(value: object, rank: int, name: str, least: int) -> tuple[int
 
 
 def _same_padding(
-    kernel: Sequence[int], dilations: Sequence[int]
+    kernel: Sequence[int], strides: Sequence[int], dilations: Sequence[int], transposed: bool
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Returns the padding at each axis's start, and that at its end, which keep its size.
 
-    Where the total is odd, the end gets the larger half.
+    Where the total is odd, the end gets the larger half. Raises ArgumentError for a strided or
+    transposed convolution.
     """
+    if transposed or any(stride != 1 for stride in strides):
+        raise ArgumentError('padding="same" is for a plain convolution with a stride of 1.')
     starts = []
     ends = []
     for size, dilation in zip(kernel, dilations, strict=True):
@@ -403,7 +428,8 @@ def conv_call(
     conv_operator = CONV_TRANSPOSE if transposed else CONV
     operands = x, w, bias, epilogue.as_scale(out_scale, x)
     conv_operator.check_types(operands)
-    rank = w.ndim - 2
+
+    rank = w.ndim - 2  # The number of spatial axes.
     if rank not in (1, 2, 3):
         raise ArgumentError(f"A convolution's weight has 3 to 5 axes, not shape {tuple(w.shape)}.")
     strides = _checked_sizes(stride, rank, "stride", least=1)
@@ -413,18 +439,18 @@ def conv_call(
 
     padding_mode = padding.strip().lower() if isinstance(padding, str) else None
     if padding_mode == "same":
-        if transposed or any(step != 1 for step in strides):
-            raise ArgumentError('padding="same" is for a plain convolution with a stride of 1.')
-        starts, ends = _same_padding(w.shape[2:], dilations)
+        starts, ends = _same_padding(w.shape[2:], strides, dilations, transposed)
+    elif padding_mode == "valid":
+        starts, ends = _given_padding(0, output_padding, strides, dilations)
     else:
-        amounts = 0 if padding_mode == "valid" else padding
-        starts, ends = _given_padding(amounts, output_padding, strides, dilations)
+        starts, ends = _given_padding(padding, output_padding, strides, dilations)
 
     (group_count,) = _checked_sizes(groups, rank=1, name="groups", least=1)  # Checked as a size is.
     # A plain FP8 input with no `out_scale` defaults to an output of 16 bits or more, not to FP8.
     out_dtype = epilogue.unclipped_dtype(out_dtype, x, w, out_scale)
-    # The None is the `out_scheme`, which a convolution does not take.
-    checked_epilogue = epilogue.epilogue_of(activation, out_dtype, None, return_amax)
+    checked_epilogue = epilogue.epilogue_of(
+        activation, out_dtype, out_scheme=None, amax=return_amax
+    )
     options = ConvOptions(
         activation=checked_epilogue.activation,
         out_dtype=checked_epilogue.out_dtype,

@@ -49,6 +49,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Epilogue(NamedTuple):
+    """The options for what follows a product. `amax` asks for that as a second result."""
+
     activation: str | None = None
     out_dtype: str | None = None
     out_scheme: Scheme | None = None
@@ -95,6 +97,7 @@ class ProductOperator(Operator[_OptionsT, OperandsT]):
         return buckets.all_with_rows(operands, places, with_copies=needs_copies)
 
     def trimmed(self, result: Operand, output: Output) -> Operand:
+        """Returns a result without the rows that `padded` added, in the output's shape."""
         return buckets.first_rows(result, output.shape)
 
 
@@ -151,6 +154,7 @@ def _requested_dtype(options: EpilogueOptions, x: Operand) -> torch.dtype:
 
 
 def _unwritable(dtype: object) -> ArgumentError:
+    """Returns the error for an output type that no kernel writes."""
     return ArgumentError(
         f"The output cannot be {dtype}. Pass a float or FP8 out_dtype; int32 is for two plain "
         "int8 operands with nothing fused."
@@ -178,7 +182,7 @@ def result_type(
 
 
 def _check_out_scale(out_scale: Tensor, scheme: Scheme | None) -> None:
-    """Checks that it is one float32, and that the output has a tensor-level scale to fix."""
+    """Checks that `out_scale` is one float32, and that the output has a tensor-level scale."""
     if out_scale.dtype != torch.float32 or out_scale.numel() != 1:
         raise ArgumentError(
             f"out_scale is one float32, not {out_scale.dtype} of shape {tuple(out_scale.shape)}."
@@ -211,11 +215,10 @@ def outputs(
 ) -> list[Output]:
     """Returns the shape and type of the output, and then of the amax if the options ask for one.
 
-    `addends` maps a name such as "bias" to its tensor or None. Raises ArgumentError for an operand,
-    `out_scale` or output of a type that is not supported.
+    `factors` are the operands that are multiplied, the input first. `addends` maps a name such as
+    "bias" to its tensor or None. `shape` and `memory_format` are the output's.
 
-    `factors` are the operands that are multiplied, the input first. `shape` and `memory_format` are
-    the output's.
+    Raises ArgumentError for an operand, `out_scale` or output of a type that is not supported.
     """
     check_factors(factors)
     for name, addend in addends.items():
@@ -223,6 +226,7 @@ def outputs(
             raise ArgumentError(
                 f"{name} must be a float tensor of 16 bits or more, not {addend.dtype}."
             )
+
     dtype, scheme = result_type(options, factors[0], out_scale)
     if dtype not in WIDE_FLOATS:  # The only other outputs are plain FP8, and int32 sums of int8.
         is_exact_int32 = dtype == torch.int32 and _is_integer_sum(options, factors, addends)
@@ -231,8 +235,11 @@ def outputs(
             raise _unwritable(options.out_dtype or factors[0].dtype)
     if out_scale is not None:
         _check_out_scale(out_scale, scheme)
-    output = Output(shape, dtype, memory_format, scheme)
-    return [output, Output((), torch.float32)] if options.amax else [output]
+
+    results = [Output(shape, dtype, memory_format, scheme)]
+    if options.amax:
+        results.append(Output(shape=(), dtype=torch.float32))
+    return results
 
 
 def is_plain(options: EpilogueOptions, x: Operand) -> bool:

@@ -13,6 +13,8 @@ _TILE_ROWS = 128  # Of swizzled scales.
 
 
 class ExpertRows(NamedTuple):
+    """An expert's index, and the rows `start:end` that it takes."""
+
     expert: int
     start: int
     end: int
@@ -39,7 +41,8 @@ def places_on_tiles(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     """
     edges = expert_edges(offsets, rows)  # 0, and then where each expert ends: [0, 2, 3].
     tiles_by_expert = (edges.diff() + _TILE_ROWS - 1) // _TILE_ROWS
-    starts = functional.pad(tiles_by_expert.cumsum(0, dtype=torch.int32) * _TILE_ROWS, (1, 0))
+    tiled_ends = tiles_by_expert.cumsum(0, dtype=torch.int32) * _TILE_ROWS  # [128, 256]
+    starts = functional.pad(tiled_ends, (1, 0))
     row = torch.arange(rows, dtype=torch.int32, device=offsets.device)
     # Rows past the last offset get the number of experts, and so go after the last tile.
     expert = torch.searchsorted(edges[1:], row, right=True)

@@ -33,15 +33,17 @@ class GatedLinear(ProductOperator[Epilogue, GatedOperands]):
                 f"{tuple(x.shape)}, {tuple(gate.shape)} and {tuple(up.shape)}."
             )
         shape = (*x.shape[:-1], gate.shape[0])
-        # This checks the dtypes. The dict of addends is empty, as there is no bias or residual.
-        return epilogue.outputs(options, [x, gate, up], {}, out_scale, shape)
+        # This checks the dtypes, and gives the shape and type of the result.
+        return epilogue.outputs(
+            options, [x, gate, up], addends={}, out_scale=out_scale, shape=shape
+        )
 
     def products(self, options: Epilogue, operands: GatedOperands) -> list[Product]:
         x, gate, up, _ = operands
         return [Product(x, gate), Product(x, up)]
 
     def finish(self, options: Epilogue, sums: Tensor, operands: GatedOperands) -> list[Operand]:
-        """Returns the output from the gated product, to which the activation has been applied."""
+        """Returns the output from the gated product. `sums` has had its activation already."""
         x, _, _, out_scale = operands
         return epilogue.finished(options._replace(activation=None), sums, x, out_scale)
 
@@ -58,6 +60,7 @@ class GatedLinear(ProductOperator[Epilogue, GatedOperands]):
         return self.finish(options, gated, operands)
 
     def row_operands(self, options: Epilogue, operands: GatedOperands) -> tuple[int, ...]:
+        """Returns the place of x, or none if the rows of x or of the output cannot be padded."""
         x, *_ = operands
         are_rows_apart = buckets.is_matrix_of_rows(x) and epilogue.keeps_rows_apart(options)
         return (_X,) if are_rows_apart else ()

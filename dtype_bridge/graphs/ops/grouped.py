@@ -6,6 +6,7 @@ operands of its own making, and compares parts of the result with what plain tor
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,12 +33,12 @@ def _outer_products(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
 
     `grad` is [rows, out] and x is [rows, in]. An expert with no rows gets zeros.
     """
-    counts = [0] * len(offsets)
+    row_counts = [0] * len(offsets)
     for expert, start, end in each_expert(offsets, len(x)):
-        counts[expert] = end - start
-    sizes = [*counts, len(x) - sum(counts)]
-    *grad_by_expert, _ = grad.split(sizes)  # The last rows have no expert.
-    *x_by_expert, _ = x.split(sizes)
+        row_counts[expert] = end - start
+    unrouted_rows = len(x) - sum(row_counts)
+    *grad_by_expert, _ = grad.split([*row_counts, unrouted_rows])  # The last piece has no expert.
+    *x_by_expert, _ = x.split([*row_counts, unrouted_rows])
     pairs = zip(grad_by_expert, x_by_expert, strict=True)
     return torch.stack([own_grad.mT @ own_x for own_grad, own_x in pairs])
 
@@ -61,13 +62,38 @@ def _weight_gradient(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
 
 def _check_offsets(offsets: Tensor | None, experts: int) -> None:
     """Raises ArgumentError unless there is one int32 or int64 offset for each expert."""
-    is_integer = offsets is not None and offsets.dtype in (torch.int32, torch.int64)
-    if offsets is None or not is_integer or offsets.shape != (experts,):
-        given = None if offsets is None else f"{offsets.dtype}{list(offsets.shape)}"
-        raise ArgumentError(
-            f"offsets says where the rows of each of the {experts} experts end, as int32 or "
-            f"int64, but is {given}."
-        )
+    given = None
+    if offsets is not None:
+        if offsets.dtype in (torch.int32, torch.int64) and offsets.shape == (experts,):
+            return
+        given = f"{offsets.dtype}{list(offsets.shape)}"
+    raise ArgumentError(
+        f"offsets says where the rows of each of the {experts} experts end, as int32 or "
+        f"int64, but is {given}."
+    )
+
+
+class _ProbedRows(NamedTuple):
+    """A run of the output's rows that the first-use check compares with the reference."""
+
+    rows: slice
+    expert: int
+    routed_count: int  # How many of the rows the expert takes: all of them, or none.
+
+
+def _probed_rows(offsets: Tensor, row_count: int) -> Iterator[_ProbedRows]:
+    """Yields the last rows of some experts, and then rows with no expert: at most TILE of each."""
+    spans = list(each_expert(offsets, row_count))  # (expert, start, end), if it has rows.
+    # Evenly spaced experts are compared, about `_PROBED_EXPERTS` in all.
+    step = max(ceil_div(len(spans), _PROBED_EXPERTS - 1), 1)
+    sampled_spans = [*spans[:-1:step], *spans[-1:]]  # The last is always among them.
+    for expert, start, end in sampled_spans:
+        first_row = max(start, end - TILE)
+        yield _ProbedRows(slice(first_row, end), expert, routed_count=end - first_row)
+    last_end = spans[-1].end if spans else 0
+    if last_end < row_count:
+        unrouted = slice(last_end, min(last_end + TILE, row_count))
+        yield _ProbedRows(unrouted, expert=0, routed_count=0)  # Any expert will do for no rows.
 
 
 class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
@@ -101,7 +127,8 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         """Raises ArgumentError if the offsets fall, or pass the last row of x."""
         x, _, offsets, _ = operands
         rows = x.shape[0]
-        for expert, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
+        edges = [0, *offsets.tolist()]
+        for expert, (start, end) in enumerate(itertools.pairwise(edges)):
             if not start <= end <= rows:
                 raise ArgumentError(
                     f"offsets must rise from 0 to at most the {rows} rows of x, but expert "
@@ -137,40 +164,24 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         has at most TILE rows and TILE columns.
         """
         x, w, offsets, bias = operands
-        rows = x.shape[0]
-        spans = list(each_expert(offsets, rows))  # (expert, start, end), if it has rows.
         # The parts take the last, the middle and the first columns in turn.
         column_windows = itertools.cycle(reversed(windows(w.shape[1], TILE)))
-
-        def part(expert: int, row_slice: slice, routed_rows: int) -> Part:
-            """Returns a problem with just this expert, on these rows and the next columns in turn.
-
-            The expert takes the first `routed_rows` of the rows, and any others have no expert.
-            """
+        for rows, expert, routed_count in _probed_rows(offsets, x.shape[0]):
             columns = next(column_windows)
+            # A part is a problem with just this expert. `cut` slices by axis, and dequantizes.
             weight_slices = {0: slice(expert, expert + 1), 1: columns}
-            part_x = cut(x, {0: row_slice})  # `cut` slices by axis, and dequantizes.
+            part_x = cut(x, {0: rows})
             part_w = cut(w, weight_slices)
-            part_offsets = offsets.new_full((1,), routed_rows)
+            part_offsets = offsets.new_full((1,), routed_count)
             part_bias = None if bias is None else cut(bias, weight_slices)
-            return Part(options, (part_x, part_w, part_offsets, part_bias), (row_slice, columns))
-
-        # Evenly spaced experts are compared, about `_PROBED_EXPERTS` in all.
-        step = max(ceil_div(len(spans), _PROBED_EXPERTS - 1), 1)
-        sampled_spans = [*spans[:-1:step], *spans[-1:]]  # The last is always among them.
-        for expert, start, end in sampled_spans:
-            first_row = max(start, end - TILE)
-            yield part(expert, slice(first_row, end), routed_rows=end - first_row)
-        last_end = spans[-1].end if spans else 0
-        if last_end < rows:
-            unrouted = slice(last_end, min(last_end + TILE, rows))
-            yield part(0, unrouted, routed_rows=0)  # Any expert will do, since it takes no rows.
+            yield Part(options, (part_x, part_w, part_offsets, part_bias), region=(rows, columns))
 
     def products(self, options: Epilogue, operands: GroupedOperands) -> list[Product]:
         x, w, offsets, _ = operands
         return [Product(x, w, offsets)]
 
     def is_bare(self, options: Epilogue, operands: GroupedOperands) -> bool:
+        """Returns whether nothing follows the product but rounding: not even a bias."""
         x, _, _, bias = operands
         return bias is None and epilogue.is_plain(options, x)
 
@@ -180,14 +191,14 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         if bias is not None:
             with_zero_row = functional.pad(bias, (0, 0, 0, 1))  # For rows that have no expert.
             sums = sums + with_zero_row[expert_of_each_row(offsets, len(sums))]
-        return epilogue.finished(options, sums, x, None)
+        return epilogue.finished(options, sums, x, out_scale=None)
 
     def compute(
         self, options: Epilogue, operands: GroupedOperands, arithmetic: Arithmetic
     ) -> list[Operand]:
         """Returns the output: straight from the product, or from wider sums if more follows."""
         x, w, offsets, _ = operands
-        dtype, _ = epilogue.result_type(options, x, None)  # None: there is no `out_scale`.
+        dtype, _ = epilogue.result_type(options, x, out_scale=None)
         # `multiply` gets None for a bias in both cases, since `finish` adds each expert's own.
         if self.is_bare(options, operands):  # No bias, and nothing after the product but rounding.
             return [arithmetic.multiply(x, w, offsets, None, dtype)]
@@ -195,6 +206,7 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         return self.finish(options, sums, operands)
 
     def row_operands(self, options: Epilogue, operands: GroupedOperands) -> tuple[int, ...]:
+        """Returns the place of x, or none if x is quantized so that its rows cannot be padded."""
         return (0,) if buckets.is_matrix_of_rows(operands[0]) else ()
 
     def gradients(
@@ -217,10 +229,11 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         if is_high_precision(w):  # A quantized weight goes to the kernel as it is.
             w = values_of(w, dtype)
         if options.activation:  # Its input was not saved, so it is computed again.
-            biased = run(Call(self, NO_EPILOGUE, (x, w, offsets, bias)))
-            grad = epilogue.through_activation(options.activation, grad, biased)
+            activation_input = run(Call(self, NO_EPILOGUE, (x, w, offsets, bias)))
+            grad = epilogue.through_activation(options.activation, grad, activation_input)
+
         grad_x = grad_w = grad_bias = None
-        if wants_x:
+        if wants_x:  # Each row of `grad` [rows, out] is multiplied by its expert's [out, in].
             # `batch_dims` counts the leading axes whose entries each have a tensor-level scale.
             # With two, that includes the axis `out`, which `mT` then cannot move.
             if isinstance(w, QuantizedTensor) and w.batch_dims > 1:

@@ -8,7 +8,7 @@ offsets are for a stack of experts, so they are always None here.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,14 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 
 MatmulOperands = tuple[Operand, Operand, Tensor | None, Tensor | None, Tensor | None]
 _A, _B, _BIAS, _RESIDUAL = range(4)  # Places among the operands.
+
+
+class _AlignedOperand(NamedTuple):
+    """How an operand's axes line up with those of the output."""
+
+    place: int
+    shape: Sequence[int]
+    axes: list[int]  # Its own axis along each axis of the output, or a negative number for none.
 
 
 def batch_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
@@ -43,8 +51,24 @@ def batch_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
 
 
 def _broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
-    pairs = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and all([size == 1 or size == full for size, full in pairs])
+    """Returns whether a tensor of `shape` can be expanded to `target`."""
+    if len(shape) > len(target):
+        return False
+    from_the_last_axis = zip(shape[::-1], target[::-1], strict=False)
+    return all([size == 1 or size == target_size for size, target_size in from_the_last_axis])
+
+
+def _axes_along(output_axis: int, size: int, operands: Sequence[_AlignedOperand]) -> dict[int, int]:
+    """Returns {place: axis} for the operands that are sliced with an output axis of this size.
+
+    An operand that lacks the axis, or is broadcast along it, is left out.
+    """
+    axis_by_place = {}
+    for operand in operands:
+        axis = operand.axes[output_axis]
+        if axis >= 0 and operand.shape[axis] == size:
+            axis_by_place[operand.place] = axis
+    return axis_by_place
 
 
 def _product_gradients(
@@ -136,11 +160,12 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
     def is_bare(self, options: Epilogue, operands: MatmulOperands) -> bool:
         """Returns whether nothing follows the product but a bias [N] and rounding."""
         a, b, bias, residual, _ = operands
-        out_features = b.shape[0 if self.transposes_b else -1]
+        out_features = b.shape[0] if self.transposes_b else b.shape[-1]
         takes_bias = bias is None or (b.ndim == 2 and bias.shape == (out_features,))
         return takes_bias and residual is None and epilogue.is_plain(options, a)
 
     def finish(self, options: Epilogue, sums: Tensor, operands: MatmulOperands) -> list[Operand]:
+        """Adds the bias to the product's sums, and returns the output and any amax."""
         a, _, bias, residual, out_scale = operands
         biased = sums if bias is None else sums + bias
         return epilogue.finished(options, biased, a, out_scale, residual)
@@ -180,6 +205,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         return (_A,) if residual is None else (_A, _RESIDUAL)
 
     def fixed_sizes(self, operands: MatmulOperands) -> list[tuple[int, ...]]:
+        """Returns the shape of b if it is one matrix, as a layer's weight is, and else nothing."""
         _, b, *_ = operands
         is_weight = b.ndim == 2  # In a batched product, both operands change size.
         return super().fixed_sizes(operands) if is_weight else []
@@ -204,32 +230,30 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
             axes_of_b.append(0 if self.transposes_b else b.ndim - 1)
         return axes_of_a, axes_of_b
 
+    def _aligned_operands(self, operands: MatmulOperands, rank: int) -> list[_AlignedOperand]:
+        """Returns how a, b and any bias and residual line up with an output of this rank."""
+        a, b, bias, residual, _ = operands
+        axes_of_a, axes_of_b = self._factor_axes(a, b)
+        aligned = [_AlignedOperand(_A, a.shape, axes_of_a), _AlignedOperand(_B, b.shape, axes_of_b)]
+        for place, addend in (_BIAS, bias), (_RESIDUAL, residual):
+            if addend is not None:  # Its last axis lies along the output's last.
+                addend_axes = list(range(addend.ndim - rank, addend.ndim))
+                aligned.append(_AlignedOperand(place, addend.shape, addend_axes))
+        return aligned
+
     def parts(self, options: Epilogue, operands: MatmulOperands) -> Iterator[Part]:
         """Yields a few tiles of the output, each with the slices of the operands that give it.
 
         Each lies within one entry of the batch. A new kernel is checked on these tiles.
         """
-        a, b, bias, residual, _ = operands
+        a, b, *_ = operands
         shape = self.shape(a.shape, b.shape)
         batch_rank = len(batch_shape(a.shape, b.shape))
-        axes_of_a, axes_of_b = self._factor_axes(a, b)
-        # Each entry has an operand's place, its shape, and which of its axes lies along each axis
-        # of the output. A negative axis is one that the operand lacks.
-        alignments = [(_A, a.shape, axes_of_a), (_B, b.shape, axes_of_b)]
-        for place, addend in (_BIAS, bias), (_RESIDUAL, residual):
-            if addend is not None:  # Its last axis lies along the output's last.
-                addend_axes = list(range(addend.ndim - len(shape), addend.ndim))
-                alignments.append((place, addend.shape, addend_axes))
-
+        aligned = self._aligned_operands(operands, rank=len(shape))
         output_axes = []
-        for output_axis, size in enumerate(shape):
-            operand_axes = {}  # The operands that have to be sliced along with this axis.
-            for place, operand_shape, own_axes in alignments:
-                axis = own_axes[output_axis]
-                if axis >= 0 and operand_shape[axis] == size:  # Otherwise it is broadcast.
-                    operand_axes[place] = axis
-            width = 1 if output_axis < batch_rank else TILE
-            output_axes.append(OutputAxis(size, width, operand_axes))
+        for axis, size in enumerate(shape):
+            width = 1 if axis < batch_rank else TILE
+            output_axes.append(OutputAxis(size, width, _axes_along(axis, size, aligned)))
         column_axis = len(shape) - 1
         return parts_along(options, operands, output_axes, across=column_axis)
 
@@ -253,13 +277,18 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         right = values_of(b, dtype)
         if self.transposes_b:
             right = right.mT
-        # The residual is added after the activation, so its gradient is the output's.
+
+        # The steps of the forward pass are undone in reverse: residual, activation, bias, product.
         grad_residual = grad if wanted[_RESIDUAL] else None
         grad = grad.to(dtype)
         if options.activation:
-            biased = left @ right if bias is None else left @ right + bias.to(dtype)
-            grad = epilogue.through_activation(options.activation, grad, biased)
-        grad_bias = grad.sum_to_size(bias.shape) if bias is not None and wanted[_BIAS] else None
+            activation_input = left @ right
+            if bias is not None:
+                activation_input = activation_input + bias.to(dtype)
+            grad = epilogue.through_activation(options.activation, grad, activation_input)
+        grad_bias = None
+        if bias is not None and wanted[_BIAS]:
+            grad_bias = grad.sum_to_size(bias.shape)
         grad_a, grad_b = _product_gradients(left, right, grad, wanted)
         if grad_b is not None and self.transposes_b:
             grad_b = grad_b.mT

@@ -53,8 +53,30 @@ def quantized_result(
     scheme = options.out_scheme
     if scheme is None:
         return values_of(y, dtype)
-    # This quantizes along the last axis. `_with` keeps the codes, and only replaces the dtype.
-    return epilogue.quantized_for_next_product(y.contiguous(), scheme, out_scale)._with(dtype=dtype)
+    quantized = epilogue.quantized_for_next_product(y.contiguous(), scheme, out_scale)
+    return quantized._with(dtype=dtype)  # The same codes, which now dequantize to `dtype`.
+
+
+def _check_operands_fit(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
+) -> None:
+    """Raises ArgumentError unless x is a float [..., width] that the other operands fit.
+
+    The weight and the bias are [width], and the residual has the shape and dtype of x.
+    """
+    if not is_high_precision(x) or not x.dim():
+        raise ArgumentError(
+            f"x is a float tensor of 16 bits or more with an axis to normalize, not "
+            f"{name_of(x)}{list(x.shape)}."
+        )
+    for name, vector in ("weight", weight), ("bias", bias):
+        if vector is not None and vector.shape != x.shape[-1:]:
+            raise ArgumentError(f"{name} has shape {tuple(vector.shape)}, not ({x.shape[-1]},).")
+    if residual is not None and (residual.shape != x.shape or residual.dtype != x.dtype):
+        raise ArgumentError(
+            f"residual is {name_of(residual)}{list(residual.shape)}, and has to be "
+            f"{name_of(x)}{list(x.shape)} as x is."
+        )
 
 
 class RmsNorm(Operator[NormOptions, NormOperands]):
@@ -66,6 +88,7 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
     centers: ClassVar[bool] = False  # Whether each row's mean is subtracted first.
 
     def check_types(self, operands: NormOperands) -> None:
+        """Checks that every operand is a plain tensor or absent. Not even x may be quantized."""
         check_tensor(operands[_X], "x")
         super().check_types(operands)
 
@@ -75,34 +98,25 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
         The total is x + residual, which is what gets normalized.
         """
         x, weight, bias, residual, out_scale = operands
-        if not is_high_precision(x) or not x.dim():
-            raise ArgumentError(
-                f"x is a float tensor of 16 bits or more with an axis to normalize, not "
-                f"{name_of(x)}{list(x.shape)}."
-            )
-        for name, vector in ("weight", weight), ("bias", bias):
-            if vector is not None and vector.shape != x.shape[-1:]:
-                raise ArgumentError(
-                    f"{name} has shape {tuple(vector.shape)}, not ({x.shape[-1]},)."
-                )
-        if residual is not None and (residual.shape != x.shape or residual.dtype != x.dtype):
-            raise ArgumentError(
-                f"residual is {name_of(residual)}{list(residual.shape)}, and has to be "
-                f"{name_of(x)}{list(x.shape)} as x is."
-            )
+        _check_operands_fit(x, weight, bias, residual)
         output_options = Epilogue(out_dtype=options.out_dtype, out_scheme=options.out_scheme)
         vectors = {"weight": weight, "bias": bias}
         # `epilogue.outputs` checks that both vectors are floats of 16 bits or more. It returns one
         # output, since these options ask for no amax.
         (output,) = epilogue.outputs(output_options, [x], vectors, out_scale, tuple(x.shape))
-        return [output] if residual is None else [output, Output(tuple(x.shape), x.dtype)]
+        if residual is None:
+            return [output]
+        total = Output(tuple(x.shape), x.dtype)
+        return [output, total]
 
     def compute(
         self, options: NormOptions, operands: NormOperands, arithmetic: Arithmetic
     ) -> list[Operand]:
         """Returns the norm, computed in float32 or wider, and with a residual, the total too."""
         x, weight, bias, residual, out_scale = operands
-        out_dtype = self.outputs(options, operands)[0].dtype if options.out_dtype else x.dtype
+        out_dtype = x.dtype
+        if options.out_dtype:
+            out_dtype = self.outputs(options, operands)[0].dtype
         # The total is rounded to the dtype of x before it is normalized, as it is also returned.
         total = x if residual is None else (x + residual).contiguous()
         values = total.to(torch.promote_types(x.dtype, torch.float32))
@@ -122,6 +136,7 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
         return buckets.all_with_rows(operands, self.row_operands(options, operands))
 
     def fixed_sizes(self, operands: NormOperands) -> list[tuple[int, ...]]:
+        """Returns the width of a row."""
         x, *_ = operands
         return [tuple(x.shape[-1:])]
 

@@ -17,23 +17,24 @@ Operands = tuple[Operand, *tuple[Operand | None, ...]]
 
 
 def element_of(operand: Operand) -> Format:
-    """Returns the format of its codes, or of its values if it is plain."""
+    """Returns the format of an operand's codes, or of its values if it is plain."""
     if isinstance(operand, QuantizedTensor):
         return format_of(operand.element_type)
     return format_of(operand.dtype)
 
 
 def name_of(operand: Operand) -> str:
-    """Returns the name of its scheme, or of its dtype if it is plain."""
+    """Returns the name of an operand's scheme, or of its dtype if it is plain."""
     return str(operand.scheme) if isinstance(operand, QuantizedTensor) else element_of(operand).name
 
 
 def data_of(operand: Operand) -> Tensor:
+    """Returns a quantized operand's codes, or a plain operand itself."""
     return operand.data if isinstance(operand, QuantizedTensor) else operand
 
 
 def is_high_precision(operand: Operand) -> bool:
-    """Returns whether it is a plain float tensor of 16 bits or more."""
+    """Returns whether an operand is a plain float tensor of 16 bits or more."""
     return isinstance(operand, Tensor) and operand.dtype in WIDE_FLOATS
 
 
@@ -42,15 +43,21 @@ def has_zero_point(operand: Operand) -> bool:
 
 
 def values_of(operand: Operand, dtype: torch.dtype) -> Tensor:
-    """Returns its values in `dtype`, with no copy if it is a tensor of that dtype."""
+    """Returns an operand's values in `dtype`, with no copy if it is a tensor of that dtype."""
     if isinstance(operand, QuantizedTensor):
         return operand.dequantize(dtype)
     return operand if operand.dtype == dtype else cast(operand, dtype)
 
 
 def compute_dtype(factors: Sequence[Operand]) -> torch.dtype:
-    """Returns what quantized operands are upcast to, where a GPU cannot multiply them as stored."""
-    return next((x.dtype for x in factors if is_high_precision(x)), torch.bfloat16)
+    """Returns what quantized operands are upcast to, where a GPU cannot multiply them as stored.
+
+    That is the dtype of the first high-precision factor, or bfloat16 if there is none.
+    """
+    for factor in factors:
+        if is_high_precision(factor):
+            return factor.dtype
+    return torch.bfloat16
 
 
 def accumulator(factors: Sequence[Operand]) -> torch.dtype:
@@ -67,7 +74,9 @@ def gradient_dtype(factors: Sequence[Operand], grad: Tensor) -> torch.dtype:
     """
     matches_all_factors = all([x.dtype == grad.dtype for x in factors])
     matches_forward = matches_all_factors or grad.dtype == compute_dtype(factors)
-    return grad.dtype if matches_forward and not grad.is_cpu else accumulator(factors)
+    if matches_forward and not grad.is_cpu:
+        return grad.dtype
+    return accumulator(factors)
 
 
 def check_factors(factors: Sequence[Operand]) -> None:

@@ -32,17 +32,24 @@ RunCall = Callable[["Call"], Tensor]
 
 
 class Output(NamedTuple):
+    """The shape, type and layout of one of an operator's results."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype  # With a scheme, that of the dequantized values.
     memory_format: torch.memory_format = torch.contiguous_format
     scheme: Scheme | None = None
 
     def empty(self, device: torch.device) -> Tensor:
+        """Returns an uninitialized plain tensor with this shape, dtype and memory format."""
         return empty_in_format(self.shape, self.dtype, device, self.memory_format)
 
 
 class Operator(Generic[OptionsT, OperandsT]):
-    """Its options are a NamedTuple of plain values, and each method takes them and the operands."""
+    """The base class of operators, which hold no state.
+
+    An operator's options are a NamedTuple of plain values. Its methods are given those options and
+    the operands.
+    """
 
     name: ClassVar[str]
     options_type: ClassVar[type]
@@ -59,7 +66,10 @@ class Operator(Generic[OptionsT, OperandsT]):
     def compute(
         self, options: OptionsT, operands: OperandsT, arithmetic: Arithmetic
     ) -> list[Operand]:
-        """Computes it in torch operations. With `reference_arithmetic`, this is the reference."""
+        """Returns the results, from torch operations.
+
+        With `reference_arithmetic`, this is the reference.
+        """
         raise NotImplementedError
 
     def parts(self, options: OptionsT, operands: OperandsT) -> Iterator[Part]:
@@ -87,10 +97,9 @@ class Operator(Generic[OptionsT, OperandsT]):
         """Checks that each factor is a Tensor or QuantizedTensor, and the rest tensors or None."""
         for name, operand in zip(self.operand_names, operands, strict=True):
             is_factor = name == self.operand_names[0] or name in self.weight_names
-            if is_factor:
-                if not isinstance(operand, QuantizedTensor):
-                    check_tensor(operand, name)
-            elif operand is not None:
+            is_quantized_factor = is_factor and isinstance(operand, QuantizedTensor)
+            is_left_out = not is_factor and operand is None
+            if not is_quantized_factor and not is_left_out:
                 check_tensor(operand, name)
 
     def check_values(self, options: OptionsT, operands: OperandsT) -> None:
@@ -166,7 +175,7 @@ AnyOperator = Operator[Any, Any]
 
 
 class Call(NamedTuple):
-    """A user's arguments, sorted out."""
+    """A user's arguments, sorted into the operator, its options, its operands and how to run."""
 
     operator: AnyOperator
     options: Any  # Of the operator's `options_type`.

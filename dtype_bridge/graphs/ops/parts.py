@@ -58,6 +58,21 @@ def windows(size: int, width: int) -> tuple[slice, slice, slice]:
     return slice(0, width), slice(middle_start, middle_start + width), slice(last_start, size)
 
 
+def _covering_run(q: QuantizedTensor, axis: int, run: slice) -> slice:
+    """Returns a run of indexes along an axis, widened to whole blocks and whole bytes of codes.
+
+    With blocks of 32, the run 40:70 becomes 32:96.
+    """
+    # How many values share a scale along this axis. -1 is all, and allows a cut anywhere.
+    block_size = max(shapes.block_extents_of(q)[axis], 1)
+    # The fewest codes that fill whole bytes: 2 where 4-bit codes are packed along the axis.
+    codes_per_pack = shapes.pack_size_along(q, axis)
+    multiple = math.lcm(block_size, codes_per_pack)
+    start = run.start // multiple * multiple
+    stop = ceil_div(run.stop, multiple) * multiple
+    return slice(start, min(stop, q.shape[axis]))
+
+
 def cut(operand: Operand, runs: Mapping[int, slice]) -> Tensor:
     """Returns a slice of an operand's values: `{1: slice(2, 5)}` gives `operand[:, 2:5]`.
 
@@ -67,19 +82,12 @@ def cut(operand: Operand, runs: Mapping[int, slice]) -> Tensor:
     slices_left = dict(runs)  # What is still to be cut from `operand`, after any narrowing.
     if isinstance(operand, QuantizedTensor):
         for axis, run in runs.items():
-            # How many values share a scale along this axis. -1 is all, and allows a cut anywhere.
-            block_size = max(shapes.block_extents_of(operand)[axis], 1)
-            # The fewest codes that fill whole bytes: 2 where 4-bit codes are packed along the axis.
-            codes_per_pack = shapes.pack_size_along(operand, axis)
-            # The slice is widened to multiples of `step`. With 32, 40:70 becomes 32:96, and 8:38 of
-            # that is left to cut.
-            step = math.lcm(block_size, codes_per_pack)
-            start = run.start // step * step
-            stop = min(ceil_div(run.stop, step) * step, operand.shape[axis])
-            operand = slicing.sliced(operand, axis, start, stop)
-            slices_left[axis] = slice(run.start - start, run.stop - start)
+            covering = _covering_run(operand, axis, run)
+            operand = slicing.sliced(operand, axis, covering.start, covering.stop)
+            slices_left[axis] = slice(run.start - covering.start, run.stop - covering.start)
         operand = operand.dequantize(torch.float32)
-    return operand[tuple(slices_left.get(axis, slice(None)) for axis in range(operand.dim()))]
+    index = tuple(slices_left.get(axis, slice(None)) for axis in range(operand.dim()))
+    return operand[index]
 
 
 def _regions(axes: Sequence[OutputAxis], across: int) -> list[tuple[slice, ...]]:
@@ -100,6 +108,17 @@ def _regions(axes: Sequence[OutputAxis], across: int) -> list[tuple[slice, ...]]
     return regions
 
 
+def _runs_of_operand(
+    place: int, axes: Sequence[OutputAxis], region: Sequence[slice]
+) -> dict[int, slice]:
+    """Returns, for the operand at `place`, the region's slice of each axis that they share."""
+    runs = {}
+    for axis, run in zip(axes, region, strict=True):
+        if place in axis.operand_axes:
+            runs[axis.operand_axes[place]] = run
+    return runs
+
+
 def parts_along(
     options: object, operands: Operands, axes: Sequence[OutputAxis], across: int
 ) -> Iterator[Part]:
@@ -109,13 +128,8 @@ def parts_along(
     first, middle and last columns. Any further axes move along with the rows.
     """
     for region in _regions(axes, across):
-        # For each operand, the slice to take of each axis that it shares with the result.
-        operand_runs: list[dict[int, slice]] = [{} for _ in operands]
-        for axis, run in zip(axes, region, strict=True):
-            for place, operand_axis in axis.operand_axes.items():
-                operand_runs[place][operand_axis] = run
         pieces = [
-            None if x is None else cut(x, runs)
-            for x, runs in zip(operands, operand_runs, strict=True)
+            None if x is None else cut(x, _runs_of_operand(place, axes, region))
+            for place, x in enumerate(operands)
         ]
         yield Part(options, tuple(pieces), region)

@@ -25,6 +25,25 @@ class ScoreRule(NamedTuple):
     sinks: Tensor | None
 
 
+def _arranged_for_fused_kernel(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns q, k and v with contiguous last axes, and on the CPU, zero-padded to one head size.
+
+    For any other operands, torch falls back to holding all the scores in memory.
+    """
+    if q.is_cpu and q.shape[3] != v.shape[3]:
+        head_size = max(q.shape[3], v.shape[3])
+        q = functional.pad(q, (0, head_size - q.shape[3]))
+        k = functional.pad(k, (0, head_size - k.shape[3]))
+        v = functional.pad(v, (0, head_size - v.shape[3]))
+    if q.stride(3) != 1:
+        q = q.contiguous()
+    if k.stride(3) != 1:
+        k = k.contiguous()
+    if v.stride(3) != 1:
+        v = v.contiguous()
+    return q, k, v
+
+
 def _torch_attention(
     q: Tensor,
     k: Tensor,
@@ -38,32 +57,30 @@ def _torch_attention(
     All are [batch, heads, sequence, head size]. On meta tensors it only gives the result's shape.
     """
     value_size = v.shape[3]
-    # torch falls back to holding all the scores in memory unless the last axes are contiguous,
-    # and on the CPU also unless q, k and v have one head size.
-    if q.is_cpu and q.shape[3] != value_size:
-        size = max(q.shape[3], value_size)
-        q, k, v = (functional.pad(x, (0, size - x.shape[3])) for x in (q, k, v))
-    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+    q, k, v = _arranged_for_fused_kernel(q, k, v)
     # `Graph.check` counts kernel launches on meta tensors. There torch splits its attention into
     # many operators, so `new_ones` stands in for the one kernel that a GPU runs.
     if q.is_meta:
         return q.new_ones(*q.shape[:3], value_size)
-    batch, heads, queries, _ = q.shape
+
+    batch, heads, queries, head_size = q.shape
+    key_heads = k.shape[1]
     if queries == 1 and q.is_cpu and not is_causal:
         # The query heads that share a key head become the queries of one head, so that its keys
         # are read once: [batch, 8, 1, size] with 2 key heads becomes [batch, 2, 4, size].
-        q = q.reshape(batch, k.shape[1], heads // k.shape[1], q.shape[3])
+        q = q.reshape(batch, key_heads, heads // key_heads, head_size)
     # Some of cuDNN's kernels, which torch may pick on a GPU, are wrong for a single query.
     elif queries == 1 and compat.may_get_one_query_wrong(q):
         q = torch.cat([q, q], 2)  # The second query avoids the faulty kernel, and is cut off below.
     y = functional.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=q.shape[1] != key_heads
     )
+
     y = y[..., :value_size]  # Without any padding of the head size.
     were_heads_regrouped = q.shape[1] != heads
     if were_heads_regrouped:
         return y.reshape(batch, heads, 1, value_size)
-    return y[:, :, :queries]
+    return y[:, :, :queries]  # Without any second query.
 
 
 def _bottom_right_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
@@ -89,6 +106,21 @@ def _bottom_right_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Te
     return _torch_attention(q.flip(2), k, v, scale, mask).flip(2)
 
 
+def _softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Returns the keys' weights, for scores [batch, heads, queries, keys] and any sinks [heads].
+
+    A sink is one more key, whose value is zero. So it takes weight from the others, and its own
+    weight is not returned.
+    """
+    batch, heads, queries, keys = scores.shape
+    lowest_score = torch.finfo(scores.dtype).min
+    if sinks is None:  # A sink of the lowest score takes the weight of a query that sees no key.
+        sinks = scores.new_full((heads,), lowest_score)
+    sink_scores = sinks.to(scores.dtype).clamp(min=lowest_score).view(heads, 1, 1)
+    with_sinks = torch.cat([scores, sink_scores.expand(batch, heads, queries, 1)], 3)
+    return with_sinks.softmax(3)[..., :keys]
+
+
 def _unfused_attention(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, mask: Tensor) -> Tensor:
     """Returns attention by products and a softmax, for the softcap and sinks that torch's lacks.
 
@@ -103,13 +135,7 @@ def _unfused_attention(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, mask: T
     if rule.softcap is not None:
         scores = rule.softcap * torch.tanh(scores / rule.softcap)
     scores = scores.masked_fill(~mask, -math.inf)
-    # A sink is one more key, whose value is zero. With no sinks, one of the lowest score stands
-    # in, and takes the weight of a query that sees no key.
-    lowest_score = torch.finfo(scores.dtype).min
-    sinks = scores.new_full((heads,), lowest_score) if rule.sinks is None else rule.sinks
-    sink_scores = sinks.to(scores.dtype).clamp(min=lowest_score).view(heads, 1, 1)
-    with_sinks = torch.cat([scores, sink_scores.expand(batch, heads, queries, 1)], 3)
-    weights = with_sinks.softmax(3)[..., :keys]
+    weights = _softmax_with_sinks(scores, rule.sinks)
     y = weights.reshape(batch, key_heads, rows, keys) @ v
     return y.view(batch, heads, queries, value_size)
 
@@ -148,16 +174,16 @@ def _masked_attention(
         is_unused = (key_index >= key_counts).mT  # [batch, 1, keys, 1]
         k = k.masked_fill(is_unused, 0)
         v = v.masked_fill(is_unused, 0)
+
     y = q.new_empty(*q.shape[:3], v.shape[3])
     # It runs once even with no queries, so that autograd links y to the operands.
     for start in range(0, max(queries, 1), _MASKED_QUERIES):
         rows = slice(start, start + _MASKED_QUERIES)
         chunk_q = q[:, :, rows]
         query_index = torch.arange(start, start + chunk_q.shape[2], device=q.device)[:, None]
-        # The index of each query's own key. Under BOTTOM_RIGHT, the last has the last valid key.
-        diagonal = (
-            query_index + key_counts - queries if rule.causal == BOTTOM_RIGHT else query_index
-        )
+        diagonal = query_index  # The index of each query's own key.
+        if rule.causal == BOTTOM_RIGHT:  # The last query has the last valid key.
+            diagonal = query_index + key_counts - queries
         mask = _mask_of(key_index, diagonal, key_counts, rule)
         if rule.softcap is None and rule.sinks is None:
             y[:, :, rows] = _torch_attention(chunk_q, k, v, rule.scale, mask)
