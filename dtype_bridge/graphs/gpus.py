@@ -59,6 +59,8 @@ def _abilities_at(capability: int) -> frozenset[Ability]:
 
 
 class Gpu(NamedTuple):
+    """An NVIDIA GPU, which is either present in this machine or only described."""
+
     name: str
     capability: int  # The compute capability as cuDNN counts it: 900 for 9.0.
     processors: int
@@ -67,6 +69,7 @@ class Gpu(NamedTuple):
 
     @property
     def generation(self) -> int:
+        """The major number of the compute capability: 9 for the H100."""
         return self.capability // 100
 
     @property
@@ -105,10 +108,26 @@ _PROPERTY_LIMIT = 2**48  # Far above any real property, even the memory in bytes
 _LONGEST_NAME = 200  # Characters of a user's name for a GPU that are looked at.
 _MAY_BE_ZERO = "cudaDeviceId", "pciDeviceId", "isTccDriver", "smCountOrigin", "supportCoopLaunch"
 # An architecture's name, such as sm90, stands for its first GPU above.
-_ARCHITECTURES = {f"sm{row[0] // 10}": name for name, row in reversed(_GPUS.items())}
+_ARCHITECTURES = {
+    f"sm{capability // 10}": name for name, (capability, *_) in reversed(_GPUS.items())
+}
 _VENDOR_WORDS = re.compile(r"^(nvidia)?(geforce)?|(sxm\d?)?(\d\dgb)?(hbm3e?)?$")
 GPU_NAMES = tuple(_GPUS)
 USUAL_GPUS = GPU_NAMES[:5]  # One of each kind of tensor core.
+
+
+def _check_property(key: str, value: object) -> None:
+    """Raises ArgumentError unless a numeric property of a GPU is an integer in range.
+
+    A property that has an entry for each axis, as "maxGridSize" does, may be a list of them. cuDNN
+    divides by some properties without checking for zero.
+    """
+    least = 0 if key in _MAY_BE_ZERO else 1
+    may_be_list = isinstance(_COMMON_PROPERTIES.get(key), list)
+    numbers = value if may_be_list and isinstance(value, list) else [value]
+    for number in numbers:
+        if not isinstance(number, int) or not least <= number < _PROPERTY_LIMIT:
+            raise ArgumentError(f"The GPU's description needs a {key} from {least}, not {value!r}.")
 
 
 def _from_properties(exported: object) -> Gpu:
@@ -120,18 +139,9 @@ def _from_properties(exported: object) -> Gpu:
         raise ArgumentError(f"A GPU is one of {GPU_NAMES}, or cuDNN's JSON description of one.")
     # cuDNN 9.29 needs the bus width, which earlier versions do not export. The H100's stands in.
     properties = {"deviceName": "a GPU", "memoryBusWidth": 5120} | exported
-    # cuDNN divides by some properties without checking for zero. Those that differ among the GPUs
-    # of our table (`_COLUMNS`) are required, and so are those that they share.
+    # Both are required: the properties that differ among our table's GPUs, and those they share.
     for key in (*_COLUMNS, *_COMMON_PROPERTIES):
-        value = properties.get(key)
-        least = 0 if key in _MAY_BE_ZERO else 1
-        may_be_list = isinstance(_COMMON_PROPERTIES.get(key), list)  # As "maxGridSize" is.
-        numbers = value if may_be_list and isinstance(value, list) else [value]
-        are_valid = all(
-            isinstance(number, int) and least <= number < _PROPERTY_LIMIT for number in numbers
-        )
-        if not are_valid:
-            raise ArgumentError(f"The GPU's description needs a {key} from {least}, not {value!r}.")
+        _check_property(key, properties.get(key))
     return Gpu(
         name=str(properties["deviceName"]),
         capability=exported["deviceVer"],
@@ -186,6 +196,7 @@ def gpu_at(index: int) -> Gpu:
 
 
 def is_gpu_present() -> bool:
+    """Returns whether torch can use an NVIDIA GPU. Under ROCm, torch calls AMD's "cuda" too."""
     return torch.cuda.is_available() and not torch.version.hip
 
 
@@ -206,7 +217,8 @@ def current_settings(tf32_switch: tuple[str, str]) -> tuple[bool, bool]:
     _, operation = tf32_switch
     if operation == "conv":  # `torch.backends.cudnn.deterministic` applies to convolutions too.
         deterministic = deterministic or compat.is_cudnn_deterministic()
-    return compat.float32_precision(*tf32_switch) == "tf32", deterministic
+    allows_tf32 = compat.float32_precision(*tf32_switch) == "tf32"
+    return allows_tf32, deterministic
 
 
 class Target(NamedTuple):

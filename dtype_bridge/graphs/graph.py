@@ -120,11 +120,11 @@ class Graph:
         """Runs on operands like those that it was built for, with any strides, on any device."""
         given = self._checked_operands(operands, named)
         route, strict = self._policy
-        return dispatch(
-            Call(self._problem.operator, self._problem.options, given, route, strict, out)
-        )
+        call = Call(self._problem.operator, self._problem.options, given, route, strict, out)
+        return dispatch(call)
 
     def _target(self, gpu: object) -> Target:
+        """Returns the target for a user's `gpu`, under torch's settings for this operator."""
         return gpus.target_for(gpu, self._problem.operator.tf32_switch)
 
     def _best_description(self, gpu: Gpu) -> Description | None:
@@ -165,14 +165,15 @@ class Graph:
         route = self._policy.route
         library.require_compiler()
         if problem.is_empty:
-            return Support("native", None, _EMPTY, "torch")  # None: it uses no cuDNN engine.
+            return Support("native", engine=None, reason=_EMPTY, route="torch")
         # `choice` has the kernel that a run would try first, with its candidate and its route.
         choice, real_gpu_may_do_better = selection.forecast(problem, target, route)
         if real_gpu_may_do_better:
             reason = "It is native if cuBLASLt takes it, which only the real GPU can tell."
-            return Support("unknown", None, reason, "cudnn")
+            return Support("unknown", engine=None, reason=reason, route="cudnn")
         if choice is None:
-            return Support("unsupported", None, selection.no_kernel(problem, target, route))
+            reason = selection.no_kernel(problem, target, route)
+            return Support("unsupported", engine=None, reason=reason)
         cost = self._cost_with(choice.kernel)
         return Support(
             status="emulated" if choice.candidate.upcast else "native",
@@ -211,6 +212,21 @@ class Graph:
             raise ArgumentError(f"{problem} has no rows that can vary. Leave max_rows out.")
         return [problem.resized_to_rows(rows) for rows in buckets.buckets_up_to(max_rows)]
 
+    def _compiled_keys(self, problem: Problem, target: Target) -> set[Hashable]:
+        """Compiles the kernels that serve one problem, and returns their keys.
+
+        Raises UnsupportedGraphError if it has no kernel, or only one that `strict` refuses.
+        """
+        route = self._policy.route
+        choices = selection.choice_and_fallbacks(problem, target, route)
+        if not choices:
+            raise UnsupportedGraphError(selection.no_kernel(problem, target, route))
+        tried_first = choices[0].candidate
+        if self._policy.strict and tried_first.upcast:
+            raise UnsupportedGraphError(f"{tried_first.reason} strict=True refuses that.")
+        # torch's own operators need no compiling, and have no key.
+        return {choice.kernel.key for choice in choices if choice.kernel.key is not None}
+
     def precompile(self, gpu: object = None, max_rows: int | None = None) -> int:
         """Fills the disk cache for every number of rows up to `max_rows`, or else for this one.
 
@@ -219,19 +235,11 @@ class Graph:
         has no kernel, or only one that `strict` refuses.
         """
         target = self._target(gpu)
-        route = self._policy.route
         library.require_compiler()
-        compiled_keys: set[Hashable] = set()
         problems = [self._problem] if max_rows is None else self._problems_up_to(max_rows)
+        compiled_keys: set[Hashable] = set()  # Several sizes may share a kernel.
         for problem in problems:
-            choices = selection.choice_and_fallbacks(problem, target, route)
-            if not choices:
-                raise UnsupportedGraphError(selection.no_kernel(problem, target, route))
-            tried_first = choices[0].candidate
-            if self._policy.strict and tried_first.upcast:
-                raise UnsupportedGraphError(f"{tried_first.reason} strict=True refuses that.")
-            compiled_keys.update(choice.kernel.key for choice in choices)
-        compiled_keys.discard(None)  # torch's own operators need no compiling, and have no key.
+            compiled_keys |= self._compiled_keys(problem, target)
         return len(compiled_keys)
 
     def autotune(
