@@ -36,7 +36,7 @@ def _scalar_or_one(call: NodeCall, port: str) -> Tensor | float:
 def _lengths(call: NodeCall, side: str, batch: int, longest: int) -> list[int]:
     """Returns how many queries or keys each sequence has. `side` is "q" or "kv".
 
-    Without a padding mask, all have `longest`. Raises for a length that is out of range.
+    Without a padding mask, all have `longest`. Raises for a length that is missing or out of range.
     """
     # A node has either the lengths, such as [3, 2], or their running total, [0, 3, 5].
     lengths = call.optional(f"seq_len_{side}")
@@ -45,6 +45,11 @@ def _lengths(call: NodeCall, side: str, batch: int, longest: int) -> list[int]:
         lengths = cumulative.flatten().diff()
     if not call.attribute("use_padding_mask") or lengths is None:
         return [longest] * batch
+    if lengths.numel() != batch:
+        raise ArgumentError(
+            f"seq_len_{side} must give one length for each of the {batch} sequences, but gives "
+            f"{lengths.numel()}."
+        )
     if lengths.min() < 0 or lengths.max() > longest:
         raise ArgumentError(f"A length in seq_len_{side} is outside 0 to {longest}.")
     return lengths.flatten().long().tolist()

@@ -261,6 +261,13 @@ def test_a_length_outside_the_tensor_is_refused(port, length, most):
         forward(operands() | {f"seq_len_{port}": lengths(2, length)}, use_padding_mask=True)
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_each_sequence_needs_one_length(count):
+    given = {"seq_len_q": lengths(*[4] * count), "seq_len_kv": lengths(*[4] * count)}
+    with pytest.raises(db.ArgumentError, match=f"each of the 2 sequences, but gives {count}"):
+        forward(operands() | given, use_padding_mask=True)
+
+
 def paged(k_pages, v_pages=(0, 1, 2), **attributes):
     values = operands(batch=6, heads=2, keys=3)
     values["q"] = values["q"][:1]
