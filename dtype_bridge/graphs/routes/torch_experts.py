@@ -55,13 +55,15 @@ def _scales_of_rows(x: QuantizedTensor, ends: Tensor) -> Tensor:
     those of rows 3 and 4 move to 128 and 129, and the gaps are zeros. The codes are not moved.
     """
     rows = x.shape[0]
-    unswizzled_scales = shapes.with_plain_scales(x).scale
+    plain_scales = shapes.with_plain_scales(x).scale  # [rows, blocks]
     _expert_starts, new_row_numbers = places_on_tiles(ends, rows)
     padded_rows = tiled_height(rows, len(ends))
     # The scales are moved as bytes, since torch has few operators for their own dtypes.
-    spread_scales = as_bytes(unswizzled_scales).new_zeros(padded_rows, unswizzled_scales.shape[1])
-    spread_scales.index_put_((new_row_numbers,), as_bytes(unswizzled_scales))
-    return swizzle_scales(spread_scales).view(padded_rows, -1).view(unswizzled_scales.dtype)
+    scale_bytes = as_bytes(plain_scales)
+    spread_bytes = scale_bytes.new_zeros(padded_rows, plain_scales.shape[1])
+    spread_bytes.index_put_((new_row_numbers,), scale_bytes)
+    swizzled_bytes = swizzle_scales(spread_bytes).view(padded_rows, -1)
+    return swizzled_bytes.view(plain_scales.dtype)
 
 
 def _global_scales(x: QuantizedTensor, experts: int) -> Tensor:

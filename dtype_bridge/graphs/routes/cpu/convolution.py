@@ -43,6 +43,15 @@ class _Axis(NamedTuple):
     out_size: int
 
 
+class _KernelEpilogue(NamedTuple):
+    """What the kernel does to its sums, after it has scaled them and added the bias."""
+
+    is_whole: bool  # Or else torch finishes the result.
+    has_relu: bool
+    float_dtype: torch.dtype  # The floats that it stores, unless it `writes_codes`.
+    writes_codes: bool  # Whether it goes on to round them to int8 under `out_scale`.
+
+
 # The height of a convolution in one dimension.
 _ONE_LINE = _Axis(size=1, kernel=1, stride=1, padding=0, dilation=1, out_size=1)
 
@@ -71,22 +80,30 @@ def _height_and_width(problem: Problem) -> tuple[_Axis, _Axis]:
     return height, axis_at(-1)
 
 
-def _fits(problem: Problem) -> bool:
-    """Returns whether the kernel takes these schemes and sizes.
+def _takes_weight(w: QuantizedTensor) -> bool:
+    """Returns whether the weight is int8, with one scale or one for each output channel."""
+    is_symmetric_with_one_scale = has_one_scale(w) and not w.scheme.zero_point
+    return _is_int8_by_first_axis(w) or is_symmetric_with_one_scale
 
-    The weight is int8, with one scale or one for each output channel. The input is int8 or uint8
-    with one scale, or int8 with one for each image. The convolution is 1-D or 2-D, with no groups.
+
+def _takes_input(x: QuantizedTensor, is_batch: bool) -> bool:
+    """Returns whether the input is int8 or uint8 with one scale, or int8 with one for each image.
+
+    It may not stand for float64 values.
     """
+    has_scale_per_image = is_batch and _is_int8_by_first_axis(x)
+    return (has_one_scale(x) or has_scale_per_image) and x.dtype != torch.float64
+
+
+def _fits(problem: Problem) -> bool:
+    """Returns whether the kernel takes these schemes and sizes, in 1-D or 2-D with no groups."""
     x, w = problem.factors
     if not (isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)):
         return False
-    is_symmetric_with_one_scale = has_one_scale(w) and not w.scheme.zero_point
-    weight_fits = _is_int8_by_first_axis(w) or is_symmetric_with_one_scale
-    is_batch = x.ndim == w.ndim
-    input_fits = has_one_scale(x) or (is_batch and _is_int8_by_first_axis(x))
+    if not _takes_weight(w) or not _takes_input(x, is_batch=x.ndim == w.ndim):
+        return False
     is_1d_or_2d = w.ndim <= 4
-    is_supported_kind = is_1d_or_2d and problem.options.groups == 1 and x.dtype != torch.float64
-    if not (weight_fits and input_fits and is_supported_kind):
+    if not is_1d_or_2d or problem.options.groups != 1:
         return False
     height, width = _height_and_width(problem)
     sizes_fit = max(*height, *width) < _LARGEST_SIZE  # Every field of both axes.
@@ -110,6 +127,34 @@ def _fuses_epilogue(problem: Problem) -> bool:
     return writes_floats or _writes_codes(problem)
 
 
+def _kernel_epilogue(problem: Problem) -> _KernelEpilogue:
+    """Returns how much of the epilogue the kernel applies: all of it, or only the bias."""
+    if not _fuses_epilogue(problem):
+        return _KernelEpilogue(
+            is_whole=False, has_relu=False, float_dtype=torch.float32, writes_codes=False
+        )
+    return _KernelEpilogue(
+        is_whole=True,
+        has_relu=problem.options.activation == "relu",
+        float_dtype=problem.outputs[0].dtype,
+        writes_codes=_writes_codes(problem),
+    )
+
+
+def _multiplier_for(x: QuantizedTensor, w: QuantizedTensor) -> "extension.IntegerMultiplier":
+    """Returns the native kernel, which sees the weight as a matrix [out channels, depth]."""
+    depth = math.prod(w.shape[1:])
+    return extension.IntegerMultiplier(
+        rows=w.shape[0],
+        depth=depth,
+        bits=8,
+        group_depth=depth,  # One scale covers all the weights of a channel.
+        one_scale=has_one_scale(w),
+        x_is_signed=not x.scheme.zero_point,  # With a zero point it is uint8.
+        x_has_one_scale=has_one_scale(x),
+    )
+
+
 def _prepare(problem: Problem) -> Run:
     """Returns a run that calls the native kernel.
 
@@ -120,30 +165,11 @@ def _prepare(problem: Problem) -> Run:
     assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)
     options: ConvOptions = problem.options
     output = problem.outputs[0]
-    out_channels = w.shape[0]
-    # The kernel sees the weight as a matrix [out_channels, depth], and sums along the depth.
-    depth = math.prod(w.shape[1:])
-    weight_bits = 8
-    group_size = depth  # One scale covers all the weights of a channel.
-    # An input with a zero point is uint8, and one without is int8.
-    is_input_signed = not x.scheme.zero_point
-    multiplier = extension.IntegerMultiplier(
-        out_channels,
-        depth,
-        weight_bits,
-        group_size,
-        has_one_scale(w),
-        is_input_signed,
-        has_one_scale(x),
-    )
+    multiplier = _multiplier_for(x, w)
     image_count = x.shape[0] if x.ndim == w.ndim else 1
     height, width = _height_and_width(problem)
-    fuses_epilogue = _fuses_epilogue(problem)
-    writes_codes = fuses_epilogue and _writes_codes(problem)
-    has_relu = fuses_epilogue and options.activation == "relu"
-    # The kernel stores floats of `float_dtype`, unless it goes on to round them to int8 codes.
-    float_dtype = output.dtype if fuses_epilogue else torch.float32
-    written_dtype = torch.int8 if writes_codes else float_dtype
+    epilogue = _kernel_epilogue(problem)
+    written_dtype = torch.int8 if epilogue.writes_codes else epilogue.float_dtype
     # The spec is used only if the kernel writes codes, to wrap them as a QuantizedTensor.
     last_axis = len(output.shape) - 1
     codes_spec = QuantizedSpec(PRESETS["int8"], torch.Size(output.shape), last_axis, output.dtype)
@@ -153,25 +179,26 @@ def _prepare(problem: Problem) -> Run:
         x, w, bias, out_scale = typing.cast(ConvOperands, operands)
         assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)
         y = torch.empty(size=output.shape, dtype=written_dtype, device=_CPU)
-        # The arguments go by position. _C.pyi names them.
+        bias_type = 0 if bias is None else NUMBERS[bias.dtype]
+        # A hot path, so the arguments go by position. _C.pyi names them.
         is_finite = multiplier.convolve(
             [leaf.contiguous() for leaf in leaves_of(x)],
             [leaf.contiguous() for leaf in leaves_of(w)],
             None if bias is None else bias.contiguous(),
             y,
-            out_scale if writes_codes else None,
-            (0 if bias is None else NUMBERS[bias.dtype], NUMBERS[float_dtype]),
+            out_scale if epilogue.writes_codes else None,
+            (bias_type, NUMBERS[epilogue.float_dtype]),
             image_count,
             height,
             width,
-            has_relu,
+            epilogue.has_relu,
             torch.get_num_threads(),
             cpu.instruction_set,
         )
         if not is_finite:  # It may only have overflowed on the way.
             in_float32 = reference_arithmetic(torch.float32)
             return CONV.compute(options, (x, w, bias, out_scale), in_float32)
-        if not fuses_epilogue:  # The kernel has added the bias, so None takes its place.
+        if not epilogue.is_whole:  # The kernel has added the bias, so None takes its place.
             return CONV.finish(options, y, (x, w, None, out_scale))
         y = in_format(y, output.memory_format)
         if out_scale is None:

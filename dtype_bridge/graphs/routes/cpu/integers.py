@@ -71,31 +71,34 @@ def _leaf_product(x: Operand, w: Operand) -> LeafProduct | None:
     is_by_row = x.scheme == PRESETS["int8_row"] and x.axis == x.ndim - 1
     if not is_by_row and not has_one_scale(x):
         return None
-    # An input with a zero point is uint8, and one without is int8.
-    is_input_signed = not x.scheme.zero_point
-    has_one_input_scale = not is_by_row
     multiplier = extension.IntegerMultiplier(
-        stored.rows,
-        stored.depth,
-        stored.element.bits,
-        stored.block_depth,
-        _has_one_weight_scale(stored),
-        is_input_signed,
-        has_one_input_scale,
+        rows=stored.rows,
+        depth=stored.depth,
+        bits=stored.element.bits,
+        group_depth=stored.block_depth,
+        one_scale=_has_one_weight_scale(stored),
+        x_is_signed=not x.scheme.zero_point,  # With a zero point it is uint8.
+        x_has_one_scale=not is_by_row,
     )
     columns = stored.rows  # Of the result.
-    is_dense = all(leaf.is_contiguous() for leaf in leaves_of(x))
+    is_x_contiguous = all(leaf.is_contiguous() for leaf in leaves_of(x))
 
-    # A hot path, so the arguments go by position. _C.pyi names them.
-    def product(x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor) -> bool:
-        """Writes x @ w^T + bias from the operands' leaves, and returns whether that is finite."""
+    def product(
+        x_leaves: list[Tensor], w_leaves: list[Tensor], bias: Tensor | None, out: Tensor
+    ) -> bool:
+        """Writes x @ w^T + bias into `out`, and returns whether that is finite."""
+        if not is_x_contiguous:
+            x_leaves = [leaf.contiguous() for leaf in x_leaves]
+        bias_type = 0 if bias is None else NUMBERS[bias.dtype]
+        x_rows = out.numel() // columns
+        # A hot path, so the arguments go by position. _C.pyi names them.
         return multiplier.multiply(
-            x if is_dense else [leaf.contiguous() for leaf in x],
-            w,
+            x_leaves,
+            w_leaves,
             None if bias is None else bias.contiguous(),
             out,
-            (0 if bias is None else NUMBERS[bias.dtype], NUMBERS[out.dtype]),
-            out.numel() // columns,  # The rows of x.
+            (bias_type, NUMBERS[out.dtype]),
+            x_rows,
             torch.get_num_threads(),
             cpu.instruction_set,
         )
@@ -106,6 +109,24 @@ def _leaf_product(x: Operand, w: Operand) -> LeafProduct | None:
 def _indexed_leaves(leaves: list[Tensor], index: int | slice) -> list[Tensor]:
     """Indexes the first axis of each leaf, but for a scale or zero point that is shared."""
     return [leaf[index] if leaf.dim() else leaf for leaf in leaves]
+
+
+def _multiply_experts(
+    product: LeafProduct, x: QuantizedTensor, w: QuantizedTensor, offsets: Tensor, out: Tensor
+) -> None:
+    """Writes each expert's rows of x times its weight into the same rows of `out`.
+
+    An expert whose result is not finite is computed again in float32.
+    """
+    x_leaves = leaves_of(x)
+    w_leaves = leaves_of(w)
+    for expert, start, end in each_expert(offsets, math.prod(x.shape[:-1])):
+        rows = slice(start, end)
+        expert_x = _indexed_leaves(x_leaves, rows)
+        expert_w = _indexed_leaves(w_leaves, expert)
+        is_finite = product(expert_x, expert_w, None, out[rows])  # There is no bias.
+        if not is_finite:
+            by_slices(x.dequantize(torch.float32)[rows], w, expert, bias=None, out=out[rows])
 
 
 def _arithmetic(problem: Problem) -> Arithmetic:
@@ -129,23 +150,15 @@ def _arithmetic(problem: Problem) -> Arithmetic:
         product = only_kernel or kernels[spec_of(w)]
         assert product is not None
         shape = (*x.shape[:-1], w.shape[-2])
-        if offsets is None:
-            out = torch.empty(size=shape, dtype=dtype, device=_CPU)
-            is_finite = product(leaves_of(x), leaves_of(w), bias, out)
-            if not is_finite:  # `by_slices` multiplies in float32. A lone matrix is expert 0.
-                by_slices(x.dequantize(torch.float32), w, expert=0, bias=bias, out=out)
+        if offsets is not None:
+            # Rows that belong to no expert stay zero.
+            out = torch.zeros(size=shape, dtype=dtype, device=_CPU)
+            _multiply_experts(product, x, w, offsets, out)
             return out
-        # Rows that belong to no expert stay zero.
-        out = torch.zeros(size=shape, dtype=dtype, device=_CPU)
-        x_leaves = leaves_of(x)
-        w_leaves = leaves_of(w)
-        for expert, start, end in each_expert(offsets, math.prod(x.shape[:-1])):
-            rows = slice(start, end)
-            is_finite = product(
-                _indexed_leaves(x_leaves, rows), _indexed_leaves(w_leaves, expert), None, out[rows]
-            )
-            if not is_finite:
-                by_slices(x.dequantize(torch.float32)[rows], w, expert, None, out[rows])
+        out = torch.empty(size=shape, dtype=dtype, device=_CPU)
+        is_finite = product(leaves_of(x), leaves_of(w), bias, out)
+        if not is_finite:  # `by_slices` multiplies in float32. A lone matrix is expert 0.
+            by_slices(x.dequantize(torch.float32), w, expert=0, bias=bias, out=out)
         return out
 
     return Arithmetic(torch.float32, multiply)

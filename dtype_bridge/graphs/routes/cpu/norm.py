@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,16 @@ from dtype_bridge.tensors.kernels import cpu
 from dtype_bridge.tensors.kernels.cpu import NUMBERS
 
 
+class _OutputFormat(NamedTuple):
+    """What the kernel writes: plain values, or codes and their scales."""
+
+    # The extension's numbers for the codes' and the scales' formats. None for plain values.
+    code_and_scale_types: tuple[int, int] | None = None
+    block_size: int = 0
+    scale_rule: str = "none"  # How the scales are found.
+    swizzled: bool = False
+
+
 def _quantizes(problem: Problem) -> bool:
     """Returns whether the kernel quantizes the result itself."""
     scheme = problem.outputs[0].scheme
@@ -26,6 +37,19 @@ def _quantizes(problem: Problem) -> bool:
 def _type_of(x: Tensor | None) -> int:
     """Returns the extension's number for a tensor's dtype, and 0 for no tensor."""
     return 0 if x is None else NUMBERS[x.dtype]
+
+
+def _output_format(problem: Problem) -> _OutputFormat:
+    """Returns the result's format if the kernel quantizes it, and else that of plain values."""
+    if not _quantizes(problem):
+        return _OutputFormat()
+    job = quantizer_of(problem).job
+    return _OutputFormat(
+        code_and_scale_types=(NUMBERS[job.element], NUMBERS[job.scale]),
+        block_size=job.block_columns,
+        scale_rule=job.rule,
+        swizzled=job.swizzled,
+    )
 
 
 def _prepare(problem: Problem) -> Run:
@@ -39,12 +63,7 @@ def _prepare(problem: Problem) -> Run:
     rows = math.prod(leading)
     centers = problem.operator.centers  # Whether the mean is subtracted first, as in layer_norm.
     eps = problem.options.eps
-    # A job has the formats, the block size and the rule that finds the scales. It is None if the
-    # kernel writes plain values, and then the next three are unused.
-    job = quantizer_of(problem).job if _quantizes(problem) else None
-    block_size = 0 if job is None else job.block_columns
-    scale_rule = "none" if job is None else job.rule
-    swizzled = job is not None and job.swizzled
+    code_and_scale_types, block_size, scale_rule, swizzled = _output_format(problem)
 
     def launch(buffers: NormBuffers) -> None:
         """Calls the kernel on one call's buffers, of which those that are not needed are None.
@@ -57,24 +76,42 @@ def _prepare(problem: Problem) -> Run:
         if own_scale is not None and given_scale is not None:
             own_scale.fill_(given_scale.item())
         # The extension's numbers for the output's (floats, codes, scales). 0 means unused.
-        if job is None:
+        if code_and_scale_types is None:
             out_types = NUMBERS[out.dtype], 0, 0
         else:
-            out_types = 0, NUMBERS[job.element], NUMBERS[job.scale]
-        # If the kernel finds block `scales`, a given scale is the global scale, as in NVFP4.
-        # Otherwise a given scale is the tensor's only scale.
-        scale = own_scale if scales is None else scales
-        global_scale = None if scales is None else own_scale
+            code_type, scale_type = code_and_scale_types
+            out_types = 0, code_type, scale_type
+        if scales is None:  # Any given scale is the tensor's only one.
+            scale = own_scale
+            global_scale = None
+        else:  # The kernel finds block scales. Any given scale is the global one, as in NVFP4.
+            scale = scales
+            global_scale = own_scale
+        input_types = NUMBERS[x.dtype], _type_of(weight), _type_of(bias)
         # A hot path, so the arguments go by position. _C.pyi names them.
         extension.normalize(
-            *(x, residual, weight, bias, total, out, scale, global_scale),
-            (NUMBERS[x.dtype], _type_of(weight), _type_of(bias)),
-            *(out_types, rows, columns, block_size, scale_rule, swizzled, centers, eps),
+            x,
+            residual,
+            weight,
+            bias,
+            total,
+            out,
+            scale,
+            global_scale,
+            input_types,
+            out_types,
+            rows,
+            columns,
+            block_size,
+            scale_rule,
+            swizzled,
+            centers,
+            eps,
             torch.get_num_threads(),
             cpu.instruction_set,
         )
 
-    return norm_run(problem, quantizes=job is not None, launch=launch)
+    return norm_run(problem, quantizes=_quantizes(problem), launch=launch)
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:

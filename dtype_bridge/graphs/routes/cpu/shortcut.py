@@ -75,7 +75,8 @@ def _without_epilogue(problem: Problem, multiply: LeafProduct) -> OnLeaves:
     def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
         y = torch.empty(size=shape, dtype=dtype, device=_CPU)
         bias_values = leaves[-1] if has_bias else None  # No operand follows the bias here.
-        return [y] if multiply(leaves[x_slice], leaves[w_slice], bias_values, y) else None
+        is_finite = multiply(leaves[x_slice], leaves[w_slice], bias_values, y)
+        return [y] if is_finite else None
 
     return on_leaves
 
@@ -123,7 +124,9 @@ def _gated(problem: Problem, multiply_gate: LeafProduct, multiply_up: LeafProduc
             return None
         if not multiply_up(leaves[x_slice], leaves[up_slice], None, ups):
             return None
-        ups.mul_(gates if activation is None else activation(gates))
+        if activation is not None:
+            gates = activation(gates)
+        ups.mul_(gates)
         return to_result_leaves(ups, leaves[out_scale_slice])
 
     return on_leaves
@@ -137,39 +140,48 @@ def _on_transposed(
     That weight is a transposed view, so transposing its leaves back makes them contiguous.
     It returns what `multiply` does: whether `out` has been written.
     """
-    return multiply(x, [leaf if leaf.is_contiguous() else leaf.mT for leaf in w], bias, out)
+    contiguous_w = [leaf if leaf.is_contiguous() else leaf.mT for leaf in w]
+    return multiply(x, contiguous_w, bias, out)
+
+
+def _matmul_shortcut(problem: Problem, multiply: LeafProduct) -> OnLeaves | None:
+    """Returns the shortcut for linear or matmul.
+
+    It returns None for a bias that does not have one value for each output column.
+    """
+    operator = problem.operator
+    assert isinstance(operator, Matmul)
+    if operator is MATMUL:  # The other `Matmul` is linear, whose weight is [out, in] already.
+        multiply = functools.partial(_on_transposed, multiply)
+    only_adds_bias = operator.is_bare(problem.options, problem.samples)  # type: ignore[arg-type]
+    if only_adds_bias:
+        return _without_epilogue(problem, multiply)
+    bias = problem.sample_named("bias")
+    bias_fits_kernel = bias is None or tuple(bias.shape) == problem.outputs[0].shape[-1:]
+    return _with_epilogue(problem, multiply) if bias_fits_kernel else None
 
 
 def _shortcut(problem: Problem, products: list[LeafProduct]) -> OnLeaves | None:
     """Returns the shortcut for this operator and its options, or None if there is none.
 
     Only linear, matmul and gated_linear have one. Its output is floats of 16 bits or more or is
-    quantized, it gives no amax, and any bias has one value for each output column.
+    quantized, and it gives no amax.
 
     `products` has a kernel for each weight: the gate's and then up's, or else just one.
     """
-    operator = problem.operator
-    options = problem.options
     output = problem.outputs[0]
     # For an FP8 output, the operator multiplies by 1 / out_scale. The shortcut's quantizer would
     # divide by out_scale, which can round differently.
     has_fixed_fp8 = output.scheme in epilogue.FP8_OUTPUT_SCHEMES
-    if options.amax or output.dtype not in WIDE_FLOATS or has_fixed_fp8:
+    if problem.options.amax or output.dtype not in WIDE_FLOATS or has_fixed_fp8:
         return None
-    if operator is GATED_LINEAR:
+    if problem.operator is GATED_LINEAR:
         multiply_gate, multiply_up = products
         return _gated(problem, multiply_gate, multiply_up)
-    if not isinstance(operator, Matmul):
-        return None
-    (multiply,) = products
-    if operator is MATMUL:  # The other `Matmul` is linear, whose weight is [out, in] already.
-        multiply = functools.partial(_on_transposed, multiply)
-    only_adds_bias = operator.is_bare(options, problem.samples)  # type: ignore[arg-type]
-    if only_adds_bias:
-        return _without_epilogue(problem, multiply)
-    bias = problem.sample_named("bias")
-    bias_fits_kernel = bias is None or tuple(bias.shape) == output.shape[-1:]
-    return _with_epilogue(problem, multiply) if bias_fits_kernel else None
+    if isinstance(problem.operator, Matmul):
+        (multiply,) = products
+        return _matmul_shortcut(problem, multiply)
+    return None
 
 
 def prepared(

@@ -71,13 +71,15 @@ def by_slices(x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, o
     # A slice holds whole blocks, whole bytes, and whole 128-row tiles of swizzled scales.
     # With plain scales, it is a multiple of 16 rows.
     row_multiple = math.lcm(block_rows, rows_in_whole_bytes, 128 if w.swizzled else 16)
-    # The most such multiples that fit in `_SLICE_VALUES` values, but at least one.
-    slice_rows = max(_SLICE_VALUES // depth // row_multiple, 1) * row_multiple
+    multiples_per_slice = max(_SLICE_VALUES // depth // row_multiple, 1)
+    slice_rows = multiples_per_slice * row_multiple
     for start in range(0, out_features, slice_rows):
         end = min(start + slice_rows, out_features)
         # The slice has no name, so it is freed before the next one is made.
         y = inputs @ slicing.sliced(w, 0, start, end).dequantize(torch.float32).mT
-        results[:, start:end] = y if bias is None else y.add_(bias[start:end])
+        if bias is not None:
+            y.add_(bias[start:end])
+        results[:, start:end] = y
 
 
 class _NativeProduct:
@@ -125,6 +127,8 @@ class _NativeProduct:
         The kernel scales after its sums, so they may overflow where the true result does not.
         """
         (values,) = x
+        bias_type = 0 if bias is None else NUMBERS[bias.dtype]
+        rows = values.numel() // self.depth
         # A hot path, so the arguments go by position. _C.pyi names them.
         return self.kernels.run(
             values.contiguous(),
@@ -132,8 +136,8 @@ class _NativeProduct:
             expert,
             None if bias is None else bias.contiguous(),
             out,
-            (NUMBERS[values.dtype], 0 if bias is None else NUMBERS[bias.dtype], NUMBERS[out.dtype]),
-            values.numel() // self.depth,
+            (NUMBERS[values.dtype], bias_type, NUMBERS[out.dtype]),
+            rows,
             torch.get_num_threads(),
             cpu.instruction_set,
         )
@@ -151,29 +155,35 @@ class _NativeProduct:
         weight_leaves = leaves_of(w)
         threads = torch.get_num_threads()
         instruction_set = cpu.instruction_set
+
         # The columns of x go in the order in which the kernel decodes those of the weight.
         arranged_depth = self.kernels.stride()  # The length of a row in that order.
         arranged_x = out.new_empty(rows, arranged_depth, dtype=torch.float32)
         self.kernels.arrange(x.contiguous(), NUMBERS[x.dtype], rows, arranged_x, instruction_set)
         input_tiles = arranged_x.split(self.tile_depth, dim=1)
+
         tile_values = _TILE_VALUES * min(threads, _MOST_THREADS_ON_A_TILE)
         tile_height = min(tile_values // self.tile_depth, self.columns)
         tile_memory = arranged_x.new_empty(tile_height * self.tile_depth)
-        # Each run of the weight's rows gives those columns of `out`, summed over its tiles.
+
+        # Each band of the weight's rows gives those columns of `out`, summed over its tiles.
         for start in range(0, self.columns, tile_height):
             end = min(start + tile_height, self.columns)
-            sums = arranged_x.new_empty(rows, end - start)
+            height = end - start
+            sums = arranged_x.new_empty(rows, height)
             for index, input_tile in enumerate(input_tiles):
-                tile_width = input_tile.shape[1]  # The last tile may be narrower.
-                weight_tile = tile_memory.as_strided((end - start, tile_width), (tile_width, 1))
-                # In the weight: the first row, the rows, the first column and the columns.
-                region = start, end - start, index * self.tile_depth, tile_width
+                depth_start = index * self.tile_depth
+                width = input_tile.shape[1]  # The last tile may be narrower.
+                weight_tile = tile_memory.as_strided((height, width), (width, 1))
+                region_of_weight = start, height, depth_start, width
                 self.kernels.decode(
-                    weight_leaves, expert, region, weight_tile, threads, instruction_set
+                    weight_leaves, expert, region_of_weight, weight_tile, threads, instruction_set
                 )
                 # The first tile overwrites the sums, and the others add to them.
                 sums.addmm_(input_tile, weight_tile.mT, beta=0 if index == 0 else 1)
-            out[:, start:end] = sums if bias is None else sums.add_(bias[start:end])
+            if bias is not None:
+                sums.add_(bias[start:end])
+            out[:, start:end] = sums
 
 
 def _block_depth_or_zero(stored: StoredMatrix) -> int:
@@ -215,18 +225,23 @@ def _after_dequantizing(x: QuantizedTensor, multiply: LeafProduct) -> LeafProduc
     shape = x.shape
     scheme = x.scheme
     needs_reordering = not layout.is_plain  # The kernel wants the quantized axes last.
-    if needs_reordering or x.batch_dims or not all(leaf.is_contiguous() for leaf in leaves_of(x)):
+    is_contiguous = all(leaf.is_contiguous() for leaf in leaves_of(x))
+    if needs_reordering or x.batch_dims or not is_contiguous:
         return None
     # The job describes the blocks to the kernel. Their scales are given, so it finds none.
     job = layout.job(scheme, rule="given", find_global=False, swizzled=x.swizzled)
 
-    def product(x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor) -> bool:
+    def product(
+        x_leaves: list[Tensor], w_leaves: list[Tensor], bias: Tensor | None, out: Tensor
+    ) -> bool:
         values = torch.empty(size=shape, dtype=torch.float32, device=_CPU)
-        # The leaves are the codes, the scales, and then a zero point or a global scale.
-        zero_point = x[2] if scheme.zero_point else None
-        global_scale = x[2] if scheme.global_scale else None
-        cpu.dequantize(Buffers(values, x[0], x[1], zero_point, global_scale), job)
-        return multiply([values], w, bias, out)
+        codes = x_leaves[0]
+        scales = x_leaves[1]
+        # Any third leaf is a zero point or a global scale.
+        zero_point = x_leaves[2] if scheme.zero_point else None
+        global_scale = x_leaves[2] if scheme.global_scale else None
+        cpu.dequantize(Buffers(values, codes, scales, zero_point, global_scale), job)
+        return multiply([values], w_leaves, bias, out)
 
     return product
 
