@@ -36,6 +36,29 @@ _LARGE_WEIGHT = 2**22
 _CUBLAS_TYPES = "float32", "float64"  # No other engine multiplies these exactly.
 
 
+def _cublas_rule(description: Description, overrides: bool) -> bool | None:
+    """Returns True if cuBLASLt's engine is required, False if it is barred, and None if allowed."""
+    if description.cublas_only:
+        return True
+    # Shape overrides are for cuDNN's own engines, and cuBLASLt would approximate gelu by tanh.
+    if overrides or "gelu" in description.operations:
+        return False
+    return None
+
+
+def _may_get_float16_kernel(description: Description, gpu: Gpu) -> bool:
+    """Returns whether an older GPU's kernel could take this FP8 graph, and multiply in float16."""
+    # `multiplies` names the type that goes into the tensor cores.
+    is_fp8 = description.upcast == Upcast.NONE and description.multiplies.startswith("float8")
+    return is_fp8 and has_fp8_kernels_that_upcast(gpu)
+
+
+def _family(description: Description) -> str:
+    """Returns one key for all graphs that differ only in their epilogues. They share tiles."""
+    product_operations = [name for name in description.operations if name not in _POINTWISE]
+    return repr((product_operations, description.multiplies, description.ports[0].dtype))
+
+
 def request_for(description: Description, target: Target, overrides: bool = False) -> PlanRequest:
     """Returns how to build a description's graph, and the rules that its plans have to meet.
 
@@ -47,26 +70,14 @@ def request_for(description: Description, target: Target, overrides: bool = Fals
         graph.build_operation_graph()
         return library.planned(graph)
 
-    cublas = None  # cuBLASLt's engine is allowed. True requires it, and False bars it.
-    if description.cublas_only:
-        cublas = True
-    elif overrides or "gelu" in description.operations:
-        # Shape overrides are for cuDNN's own engines, and cuBLASLt would approximate gelu by tanh.
-        cublas = False
-    # `multiplies` names the type that goes into the tensor cores.
-    is_fp8 = description.upcast == Upcast.NONE and description.multiplies.startswith("float8")
-    # An older GPU's kernel would multiply FP8 as float16, so plans must be for this architecture.
-    may_get_float16_kernel = is_fp8 and has_fp8_kernels_that_upcast(target.nvidia_gpu)
-    # Graphs that differ only in their epilogues are one family, whose plans have the same tiles.
-    product_operations = [name for name in description.operations if name not in _POINTWISE]
     return PlanRequest(
         build=build,
         # `text` identifies the graph, and `product` is its (batch, M, N) if it is a matmul.
         text=f"{description.key} with overrides" if overrides else description.key,
-        family=repr((product_operations, description.multiplies, description.ports[0].dtype)),
+        family=_family(description),
         product=description.product,
-        cublas=cublas,
-        own_architecture=overrides or may_get_float16_kernel,
+        cublas=_cublas_rule(description, overrides),
+        own_architecture=overrides or _may_get_float16_kernel(description, target.nvidia_gpu),
         full_float32=description.multiplies == "float32",
         features=description.features,
     )

@@ -100,6 +100,19 @@ def _add_node(graph: Any, node: Node, values: dict[str, Any]) -> None:
         values[port.name] = None if value is None else _laid_out(value, port)
 
 
+def _add_input(graph: Any, port: Port, uid: int) -> Any:
+    """Adds an input to the pygraph, and returns cuDNN's tensor. With a uid of -1, cuDNN picks."""
+    reordering = frontend().tensor_reordering
+    return graph.tensor(
+        dim=list(port.shape),
+        stride=list(port.strides),
+        data_type=library_type(port.dtype),
+        reordering_type=reordering.F8_128x4 if port.swizzled else reordering.NONE,
+        name=port.name,
+        uid=uid,
+    )
+
+
 def add_to(
     graph: Any, description: Description, values: dict[str, Any], numbered: bool = True
 ) -> None:
@@ -108,17 +121,9 @@ def add_to(
     `values` maps names to cuDNN's tensors, and is updated in place. Inputs and nodes that it has
     already are skipped. If `numbered`, the inputs get the uids 1, 2, ..., or else cuDNN picks.
     """
-    reordering = frontend().tensor_reordering
-    for uid, (port, _) in enumerate(description.inputs, start=1):
+    for uid, (port, _source) in enumerate(description.inputs, start=1):
         if port.name not in values:
-            values[port.name] = graph.tensor(
-                dim=list(port.shape),
-                stride=list(port.strides),
-                data_type=library_type(port.dtype),
-                reordering_type=reordering.F8_128x4 if port.swizzled else reordering.NONE,
-                name=port.name,
-                uid=uid if numbered else -1,
-            )
+            values[port.name] = _add_input(graph, port, uid if numbered else -1)
     for node in description.nodes:
         is_added = node.results[0].name in values
         if not is_added:
@@ -126,7 +131,8 @@ def add_to(
     # The outputs' uids follow the inputs'. `output.value` names the node's result that is written.
     first_output_uid = len(description.inputs) + 1
     for uid, output in enumerate(description.outputs, first_output_uid):
-        tensor = _laid_out(values[output.value].set_output(True), output.port)
+        tensor = values[output.value].set_output(True)
+        tensor = _laid_out(tensor, output.port)
         tensor.set_name(output.port.name).set_uid(uid)
 
 

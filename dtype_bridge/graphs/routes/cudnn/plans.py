@@ -373,6 +373,18 @@ class _PlanList:
             return None
         return self._plan(name, header["workspace"], graph.execute, blob)
 
+    def _end_of_list(self, place: int, compiler: _Compiler) -> list[str]:
+        """Returns cuDNN's reasons for the plans that it has refused, each once and in order.
+
+        It also marks the end on the disk, unless one of those plans may build another time.
+        """
+        reasons = list(dict.fromkeys(map(reason_of, compiler.refusals)))
+        if not compiler.may_build_later:
+            # An entry with no name marks the end of the list, for `_from_disk`.
+            header = {"name": None, "present": self.is_present, "reasons": reasons}
+            disk.write((self.digest, place), header)
+        return reasons
+
     def _compiled(self, place: int) -> ExecutionPlan | list[str]:
         """Compiles and returns the plan for this place, or cuDNN's reasons if none is left.
 
@@ -384,13 +396,7 @@ class _PlanList:
         compiler = self._compiler
         name = compiler.next_plan(self.taken)
         if name is None:
-            # Each reason once, in order.
-            reasons = list(dict.fromkeys(map(reason_of, compiler.refusals)))
-            if not compiler.may_build_later:
-                # An entry with no name marks the end of the list, for `_from_disk`.
-                header = {"name": None, "present": self.is_present, "reasons": reasons}
-                disk.write((self.digest, place), header)
-            return reasons
+            return self._end_of_list(place, compiler)
         index = compiler.indexes[name]
         workspace = compiler.graph.get_workspace_size_plan_at_index(index)
         # The plan is built by now. Its blob is empty if it cannot be serialized.

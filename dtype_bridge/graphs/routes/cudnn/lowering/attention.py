@@ -65,38 +65,49 @@ _NODES = {
 }
 
 
-def _scale_tiles(name: str, x: Staged, along_sequence: bool) -> tuple[Port, Staged]:
-    """Returns the port and the source of an operand's MXFP8 scales, swizzled.
+def _plain_scales(x: Staged) -> Staged:
+    """Returns an operand's block scales, unswizzled."""
+    return x.then(shapes.with_plain_scales).field("scale")
 
-    The blocks of 32 run along the sequence if `along_sequence`, as for v, and else along the head.
 
-    The port is [batch, heads, sequence, blocks], or for v [batch, heads, blocks, head size], with
-    its last two axes padded to whole tiles.
+def _tiles_port(name: str, grid_shape: Sequence[int]) -> Port:
+    """Returns the port of MXFP8 scales [batch, heads, rows, blocks], padded to whole tiles."""
+    batch, heads, rows, blocks = grid_shape
+    padded_shape = (batch, heads, *padded_grid(rows, blocks))  # A tile is 128 rows by 4 blocks.
+    return dense_port(f"{name}.scale", "float8_e8m0fnu", padded_shape, swizzled=True)
+
+
+def _tiles_along_head(name: str, x: Staged) -> tuple[Port, Staged]:
+    """Returns the port and the source of the swizzled MXFP8 scales of q or k.
+
+    Their blocks of 32 run along the head, so the port is [batch, heads, sequence, blocks].
+    """
+    scale = _plain_scales(x)
+    port = _tiles_port(name, scale.sample.shape)
+    return port, scale.then(lambda t: swizzle_scales(as_bytes(t)))
+
+
+def _tiles_along_sequence(name: str, v: Staged) -> tuple[Port, Staged]:
+    """Returns the port and the source of the swizzled MXFP8 scales of v.
+
+    Its blocks of 32 run along the sequence, so the port is [batch, heads, blocks, head size].
     """
 
     def swizzled(scale: Tensor) -> Tensor:
-        codes = as_bytes(scale)
-        if not along_sequence:
-            return swizzle_scales(codes)
-        # These are tiled as one matrix: a row for each column of v, through every head in turn.
-        # `codes` is [batch, heads, blocks, head size], and its blocks are padded to whole tiles.
+        codes = as_bytes(scale)  # [batch, heads, blocks, head size]
         missing_blocks = -codes.shape[2] % 4  # A tile is 4 blocks wide.
         whole_tiles = functional.pad(codes, (0, 0, 0, missing_blocks))
+        # They are tiled as one matrix: a row for each column of v, through every head in turn.
         return swizzle_scales(whole_tiles.flatten(0, 2).mT)
 
-    unswizzled = x.then(lambda q: shapes.with_plain_scales(q))
-    scale = unswizzled.field("scale")
-    # The scales with their blocks last, as tiles have them: 128 rows by 4 blocks.
-    grid_sample = scale.sample.mT if along_sequence else scale.sample
-    batch, heads, grid_rows, grid_columns = grid_sample.shape
-    shape = (batch, heads, *padded_grid(grid_rows, grid_columns))
-    port = dense_port(f"{name}.scale", "float8_e8m0fnu", shape, swizzled=True)
-    if along_sequence:
-        order = 0, 1, 3, 2  # This undoes the transpose of the grid above.
-        port = port._replace(
-            shape=tuple(port.shape[axis] for axis in order),
-            strides=tuple(port.strides[axis] for axis in order),
-        )
+    scale = _plain_scales(v)
+    # Tiles have their blocks last. The port then swaps those two axes back.
+    blocks_last = _tiles_port(name, scale.sample.mT.shape)
+    order = 0, 1, 3, 2
+    port = blocks_last._replace(
+        shape=tuple(blocks_last.shape[axis] for axis in order),
+        strides=tuple(blocks_last.strides[axis] for axis in order),
+    )
     return port, scale.then(swizzled)
 
 
@@ -222,8 +233,7 @@ class _AttentionGraph:
         else:
             self.rows_per_query = 2
         add_rows = functools.partial(_with_several_rows, heads=heads, rows=self.rows_per_query)
-        # `share` has the new q computed once at each call, though its codes and scales both read
-        # it.
+        # `share` has the new q computed once per call, though its codes and scales both read it.
         self.q = self.graph.share(self.q.then(add_rows), self.operand_count)
 
     def _scale_v_along_the_sequence(self) -> None:
@@ -261,8 +271,9 @@ class _AttentionGraph:
             return []
         if self.precision is Precision.MXFP8:
             return [
-                graph.input(*_scale_tiles(name, x, along_sequence=name == "v"))
-                for name, x in self._named_operands
+                graph.input(*_tiles_along_head("q", self.q)),
+                graph.input(*_tiles_along_head("k", self.k)),
+                graph.input(*_tiles_along_sequence("v", self.v)),
             ]
         # That leaves FP8, where each operand has one scale, or None if it is a plain tensor.
         scales = {f"{name}.scale": grid_of(x) for name, x in self._named_operands}
@@ -355,11 +366,31 @@ class _AttentionGraph:
             return [y[:, :, :1].contiguous()]
         return [y.view(output.shape)]
 
+    def _add_node(
+        self, inputs: list[str], named_inputs: dict[str, str], written_dtype: torch.dtype
+    ) -> None:
+        """Adds the attention node, and makes its first result the graph's output.
+
+        If that has another shape or dtype than the caller's, a final step in torch converts it.
+        """
+        graph = self.graph
+        written_shape = (*self.q.sample.shape[:3], self.output.shape[3])
+        port = dense_port("out", format_of(written_dtype).name, written_shape)
+        # The node also gives statistics and amaxes, which are declared but never read.
+        statistics = Port("", "float32")
+        amaxes = [dense_port("", "float32", (1, 1, 1, 1))] * self.node.amax_results
+        results = [port, statistics, *amaxes]
+        result_name, *_ = graph.call(
+            self.node.operation, inputs, results, named_inputs, **self._attributes()
+        )
+        graph.outputs.append(GraphOutput(port, result_name, written_shape, written_dtype))
+        if written_shape != self.output.shape or written_dtype != self.output.dtype:
+            graph.final_steps.append(self._as_output)
+
     def described(self) -> Description:
         """Returns the whole graph.
 
-        It adapts q and v where cuDNN needs that, declares the inputs, and adds the one node. If the
-        kernel writes another shape or dtype than the output's, a final step in torch converts it.
+        It adapts q and v where cuDNN needs that, declares the inputs, and adds the one node.
         """
         graph = self.graph
         if self._needs_more_query_rows:
@@ -369,26 +400,12 @@ class _AttentionGraph:
         has_mx_blocks_along_head = self.precision is Precision.MXFP8 and self.v.sample.axis == 3
         if has_mx_blocks_along_head:
             self._scale_v_along_the_sequence()
-        inputs = []
-        for name, x in self._named_operands:
-            input_port, source = _operand_input(name, x)
-            inputs.append(graph.input(input_port, source))
+
+        qkv = [graph.input(*_operand_input(name, x)) for name, x in self._named_operands]
         named_inputs = self._add_lengths() | self._add_pages() | self._add_sinks()
         written_dtype = self._written_dtype()
-        inputs += self._add_scales(writes_fp8=written_dtype.itemsize == 1)
-
-        written_shape = (*self.q.sample.shape[:3], self.output.shape[3])
-        port = dense_port("out", format_of(written_dtype).name, written_shape)
-        # The node also gives statistics and amaxes, which are declared but never read.
-        statistics = Port("", "float32")
-        amax = dense_port("", "float32", (1, 1, 1, 1))
-        results = [port, statistics, *[amax] * self.node.amax_results]
-        result_name, *_ = graph.call(
-            self.node.operation, inputs, results, named_inputs, **self._attributes()
-        )
-        graph.outputs.append(GraphOutput(port, result_name, written_shape, written_dtype))
-        if written_shape != self.output.shape or written_dtype != self.output.dtype:
-            graph.final_steps.append(self._as_output)
+        scales = self._add_scales(writes_fp8=written_dtype.itemsize == 1)
+        self._add_node([*qkv, *scales], named_inputs, written_dtype)
         return graph
 
 

@@ -128,10 +128,12 @@ class _ConvGraph:
         x_name, w_name = conv.names
         element = element_of(conv.x.sample)
         self.graph.multiplies = element.name
+        x_input = self._input(x_name, image, element.name)
+        w_input = self._input(w_name, kernel, element_of(conv.w.sample).name)
         return self.graph.node(
             "conv_dgrad" if conv.transposed else "conv_fprop",
-            self._input(x_name, image, element.name),
-            self._input(w_name, kernel, element_of(conv.w.sample).name),
+            x_input,
+            w_input,
             compute="int32" if element.kind == "int" else "",  # "" is the default float.
             pre_padding=pre_padding,
             post_padding=post_padding,
@@ -165,6 +167,17 @@ class _ConvGraph:
         shape = tuple(in_memory_order.shape)
         return output._replace(shape=shape, memory_format=torch.contiguous_format)
 
+    def _channel_scales(self) -> Staged | None:
+        """Returns the weight's scale for each output channel, its only scale, or None."""
+        scales = grid_of(self.conv.w)
+        if scales is None:
+            return None
+        groups = self.conv.options.groups
+        # A transposed weight is [in, out / groups, ...], so the groups share its scales.
+        if self.conv.transposed and groups > 1 and scales.sample.numel() > 1:
+            return scales.then(lambda t: t.flatten().repeat(groups))
+        return scales
+
     def add_scaled_sums(self) -> str:
         """Adds the convolution and its operands' scales, and returns the name of the result.
 
@@ -173,7 +186,6 @@ class _ConvGraph:
         graph = self.graph
         conv = self.conv
         x_name, w_name = conv.names
-        groups = conv.options.groups
         shape = tuple(self._result_sample().shape)
         # cuDNN would infer a wrong shape for a data gradient, and channels-last for every result.
         graph.result_layout = Port("out", "float32", shape, dense_strides(shape, self.order))
@@ -182,10 +194,7 @@ class _ConvGraph:
         # the result, and those of w by output channel, which is axis 1.
         if x_scale := grid_of(conv.x):
             value = graph.node("mul", value, self._vector(f"{x_name}.scale", x_scale, axis=0))
-        if w_scale := grid_of(conv.w):
-            # A transposed weight is [in, out / groups, ...], so the groups share its scales.
-            if conv.transposed and groups > 1 and w_scale.sample.numel() > 1:
-                w_scale = w_scale.then(lambda t: t.flatten().repeat(groups))
+        if w_scale := self._channel_scales():
             value = graph.node("mul", value, self._vector(f"{w_name}.scale", w_scale, axis=1))
         return value
 
@@ -212,13 +221,11 @@ def _dense_graphs(conv: _Convolution, upcast_place: Upcast, reason: str) -> Iter
     `upcast_place` says where the operands were upcast, if they were.
     """
     if conv.output.memory_format == torch.contiguous_format:
-        yield _ConvGraph(
-            Description("dense", upcast_place, reason), conv, channels_last=False
-        ).described()
+        graph = Description("dense", upcast_place, reason)
+        yield _ConvGraph(graph, conv, channels_last=False).described()
     # Some fusions exist for channels-last alone.
-    yield _ConvGraph(
-        Description("dense", upcast_place, reason), conv, channels_last=True
-    ).described()
+    graph = Description("dense", upcast_place, reason)
+    yield _ConvGraph(graph, conv, channels_last=True).described()
 
 
 def _tensor_cores(conv: _Convolution, gpu: Gpu) -> Ability | None:
@@ -278,14 +285,26 @@ def add_scaled_sums(
     return value
 
 
+def _hint_on_weight_scales(conv: _Convolution) -> str:
+    """Returns what to add to the reason if the weight has row scales along the wrong axes, or "".
+
+    That is a common mistake, which keeps the convolution off the tensor cores.
+    """
+    w = conv.w.sample
+    summed_axes = _summed_axes(conv)
+    is_by_row = isinstance(w, QuantizedTensor) and w.scheme.block == (-1,)  # -1: a whole row.
+    if is_by_row and tensor_cores_for(w, summed_axes) is None:
+        return f" For one scale on each output channel, quantize with axis={summed_axes}."
+    return ""
+
+
 def _graphs(conv: _Convolution, gpu: Gpu) -> Iterator[Description]:
     """Yields the graph on the operands as they are if there is one, and then those that upcast.
 
     To upcast is to dequantize with torch first. High-precision operands need none of that, and an
     int32 output allows none.
     """
-    w = conv.w.sample
-    factors = [conv.x.sample, w]
+    factors = [conv.x.sample, conv.w.sample]
     dtype = compute_dtype(factors)
     if all(map(is_high_precision, factors)):
         yield from _dense_graphs(conv, Upcast.NONE, why_native(format_of(dtype).name))
@@ -295,12 +314,7 @@ def _graphs(conv: _Convolution, gpu: Gpu) -> Iterator[Description]:
         yield _ConvGraph(graph, conv, channels_last=True).described()
     if conv.output.dtype == torch.int32:  # Only the integer tensor cores give exact sums.
         return
-    reason = why_emulated(factors)
-    summed_axes = _summed_axes(conv)
-    # A common mistake is a scale for each row along the wrong axes, so the reason gets a hint.
-    is_by_row = isinstance(w, QuantizedTensor) and w.scheme.block == (-1,)  # -1: a whole row.
-    if is_by_row and tensor_cores_for(w, summed_axes) is None:
-        reason += f" For one scale on each output channel, quantize with axis={summed_axes}."
+    reason = why_emulated(factors) + _hint_on_weight_scales(conv)
     conv = conv._replace(x=upcast(conv.x, dtype), w=upcast(conv.w, dtype))
     yield from _dense_graphs(conv, Upcast.IN_MEMORY, reason)
 

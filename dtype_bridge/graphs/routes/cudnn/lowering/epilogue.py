@@ -29,6 +29,7 @@ from dtype_bridge.graphs.routes.cudnn.description import (
     EnumMember,
     GraphOutput,
     Port,
+    Step,
     dense_port,
 )
 from dtype_bridge.graphs.routes.cudnn.staging import Staged
@@ -53,54 +54,26 @@ def add_activation(graph: Description, options: EpilogueOptions, value: str) -> 
     """Adds any activation, and returns the name of its result."""
     if options.activation:
         value = graph.node(_ACTIVATION_NODES[options.activation], value)
-    # cuBLASLt would take a graph that ends in gelu, and compute the tanh approximation instead.
-    # An identity node after the gelu stops it from taking the graph.
-    return graph.node("identity", value) if options.activation == "gelu" else value
+    if options.activation == "gelu":
+        # cuBLASLt would take a graph that ends in gelu, and compute the tanh approximation instead.
+        # An identity node after the gelu stops it from taking the graph.
+        value = graph.node("identity", value)
+    return value
 
 
-def _add_block_outputs(
-    graph: Description,
-    value: str,
-    port: Port,
-    output: Output,
-    scheme: Scheme,
-    out_scale: Staged | None,
-) -> None:
-    """Quantizes `value` in blocks along its rows. The codes and scales are the first outputs.
+def _add_division_by_scale(
+    graph: Description, value: str, out_scale: Staged | None, rank: int
+) -> str:
+    """Multiplies `value` by 1 / `out_scale`, or by 1 if there is none. Returns the new name."""
+    reciprocal = None if out_scale is None else out_scale.then(torch.reciprocal)
+    return graph.node("mul", value, graph.scalar("1/out_scale", reciprocal, rank))
 
-    `port` is the layout of `value`, [1, rows, columns]. `output` has the shape and dtype that the
-    caller gets, and `out_scale` is any global scale. A final step is added, which makes one
-    QuantizedTensor of the codes and scales.
+
+def _assembling_step(output: Output, scheme: Scheme, out_scale: Staged | None) -> Step:
+    """Returns the final step that makes one QuantizedTensor of codes and swizzled block scales.
+
+    A copy of any `out_scale` becomes its global scale.
     """
-    element = format_of(scheme.element)
-    scale_format = format_of(scheme.scale)
-    (block_size,) = scheme.block
-    if out_scale is not None:
-        reciprocal_scale = graph.scalar("1/out_scale", out_scale.then(torch.reciprocal), rank=3)
-        value = graph.node("mul", value, reciprocal_scale)
-    _, rows, columns = port.shape
-    # The grid is the matrix of scales. It is swizzled: stored in whole tiles of 128 rows by 4.
-    grid_rows, grid_columns = padded_grid(rows, columns // block_size)
-    codes_port = port._replace(dtype=element.name)
-    scales_port = dense_port(
-        "out.scale", scale_format.name, (1, grid_rows, grid_columns), swizzled=True
-    )
-    codes, scales = graph.call(
-        "block_scale_quantize", [value], [codes_port, scales_port], block_size=block_size, axis=2
-    )
-    # The ports are what cuDNN is told. The shapes below are those of the buffers in torch.
-    row_bytes = columns * element.bits // 8
-    codes_shape = (*output.shape[:-1], row_bytes)
-    # These columns are the next product's K. It reads the scales that pad them too, and one NaN
-    # among those would spoil its sums, so the buffer is zeroed.
-    pads_k = grid_columns * block_size != columns
-    scales_shape = (grid_rows * grid_columns,)
-    # `holder` gives the torch dtype in which a format is stored.
-    graph.outputs = [
-        GraphOutput(codes_port, codes, codes_shape, holder(element)),
-        GraphOutput(scales_port, scales, scales_shape, holder(scale_format), is_zeroed=pads_k),
-        *graph.outputs,
-    ]
     last_axis = len(output.shape) - 1
     spec = QuantizedSpec(scheme, torch.Size(output.shape), last_axis, output.dtype, swizzled=True)
 
@@ -111,7 +84,58 @@ def _add_block_outputs(
             global_scale = out_scale.value(operands).detach().reshape(()).clone()
         return [assembled(spec, data, scale, global_scale), *amax]
 
-    graph.final_steps.append(assemble)
+    return assemble
+
+
+def _scale_attaching_step(output: Output, out_scale: Staged) -> Step:
+    """Returns the final step that makes one QuantizedTensor of FP8 codes and `out_scale`."""
+
+    def attach_scale(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
+        codes, *amax = buffers  # There is one amax, or none.
+        return [with_fixed_scale(codes, out_scale.value(operands), output.dtype), *amax]
+
+    return attach_scale
+
+
+def _add_block_outputs(
+    graph: Description, value: str, port: Port, shape: tuple[int, ...], scheme: Scheme
+) -> None:
+    """Quantizes `value` in blocks along its rows. The codes and scales become the first outputs.
+
+    `port` is the layout of `value`, [1, rows, columns], and `shape` is the one the caller gets.
+    """
+    element = format_of(scheme.element)
+    scale_format = format_of(scheme.scale)
+    (block_size,) = scheme.block
+    _, rows, columns = port.shape
+    # The grid is the matrix of scales. It is swizzled: stored in whole tiles of 128 rows by 4.
+    grid_rows, grid_columns = padded_grid(rows, columns // block_size)
+
+    # The node, and its results as cuDNN is told of them.
+    codes_port = port._replace(dtype=element.name)
+    scales_port = dense_port(
+        "out.scale", scale_format.name, (1, grid_rows, grid_columns), swizzled=True
+    )
+    codes, scales = graph.call(
+        "block_scale_quantize", [value], [codes_port, scales_port], block_size=block_size, axis=2
+    )
+
+    # Their buffers in torch. `holder` gives the torch dtype in which a format is stored.
+    row_bytes = columns * element.bits // 8
+    codes_output = GraphOutput(
+        codes_port, codes, shape=(*shape[:-1], row_bytes), dtype=holder(element)
+    )
+    # These columns are the next product's K. It reads the scales that pad them too, and one NaN
+    # among those would spoil its sums, so the buffer is zeroed.
+    pads_k = grid_columns * block_size != columns
+    scales_output = GraphOutput(
+        scales_port,
+        scales,
+        shape=(grid_rows * grid_columns,),
+        dtype=holder(scale_format),
+        is_zeroed=pads_k,
+    )
+    graph.outputs = [codes_output, scales_output, *graph.outputs]
 
 
 def _add_amax(graph: Description, value: str, rank: int) -> None:
@@ -123,7 +147,42 @@ def _add_amax(graph: Description, value: str, rank: int) -> None:
 
 
 def _without_amax(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
+    """A final step that drops the amax, which follows the result."""
     return buffers[:1]
+
+
+def _add_plain_outputs(
+    graph: Description,
+    value: str,
+    port: Port,
+    wants_amax: bool,
+    output: Output,
+    out_scale: Staged | None,
+) -> None:
+    """Makes `value` the first output, as one buffer of floats or FP8 codes, and adds any amax."""
+    rank = len(port.shape)
+    written_dtype = output.dtype
+    if output.scheme in FP8_OUTPUT_SCHEMES:  # FP8 under one scale is written as its codes.
+        written_dtype = FP8_OUTPUT_SCHEMES[output.scheme]
+    writes_fp8 = written_dtype in FP8_OUTPUTS
+    # cuBLASLt writes FP8 only if the graph also outputs the amax of the unscaled values. So a
+    # matmul (which sets `graph.product`) gets one even if the caller does not want it.
+    cublas_needs_amax = writes_fp8 and graph.product is not None
+    if wants_amax:
+        _add_amax(graph, value, rank)
+    elif cublas_needs_amax:
+        _add_amax(graph, value, rank)
+        graph.final_steps.append(_without_amax)
+
+    if writes_fp8:
+        value = _add_division_by_scale(graph, value, out_scale, rank)
+    elif wants_amax:  # `value` feeds the amax node, and cuDNN does not let it be an output too.
+        value = graph.node("identity", value)
+    written_port = port._replace(dtype=format_of(written_dtype).name)
+    result = GraphOutput(written_port, value, output.shape, written_dtype, output.memory_format)
+    graph.outputs.insert(0, result)
+    if out_scale is not None:
+        graph.final_steps.append(_scale_attaching_step(output, out_scale))
 
 
 def add_outputs(
@@ -141,38 +200,16 @@ def add_outputs(
     """
     if out_scale is not None and out_scale.sample is None:  # The call leaves this operand out.
         out_scale = None
-    rank = len(port.shape)
     scheme = output.scheme
-    # FP8 under one scale is written as its codes. The scale is attached at the end.
-    written_dtype = output.dtype if scheme is None else FP8_OUTPUT_SCHEMES.get(scheme, output.dtype)
-    # cuBLASLt writes FP8 only if the graph also outputs the amax of the unscaled values. So a
-    # matmul (which sets `graph.product`) gets one even if the caller does not want it.
-    is_fp8_product = written_dtype in FP8_OUTPUTS and graph.product is not None
-    has_amax = options.amax or is_fp8_product
-    if has_amax:
-        _add_amax(graph, value, rank)
-    if scheme is not None and scheme in _FUSED_BLOCK_SCHEMES:
-        _add_block_outputs(graph, value, port, output, scheme, out_scale)
+    if scheme is None or scheme not in _FUSED_BLOCK_SCHEMES:
+        _add_plain_outputs(graph, value, port, options.amax, output, out_scale)
         return
-    # The rest is for one plain buffer. FP8 is divided by `out_scale`, or by 1 if there is none.
-    if written_dtype in FP8_OUTPUTS:
-        reciprocal_scale = None if out_scale is None else out_scale.then(torch.reciprocal)
-        value = graph.node("mul", value, graph.scalar("1/out_scale", reciprocal_scale, rank))
-    elif has_amax:  # `value` feeds the amax node, and cuDNN does not let it be an output too.
-        value = graph.node("identity", value)
-    port = port._replace(dtype=format_of(written_dtype).name)
-    graph.outputs.insert(
-        0, GraphOutput(port, value, output.shape, written_dtype, output.memory_format)
-    )
-    if has_amax and not options.amax:  # Only cuBLASLt asked for it.
-        graph.final_steps.append(_without_amax)
-    if out_scale is not None:
-
-        def attach_scale(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
-            codes, *amax = buffers  # There is one amax, or none.
-            return [with_fixed_scale(codes, out_scale.value(operands), output.dtype), *amax]
-
-        graph.final_steps.append(attach_scale)
+    if options.amax:
+        _add_amax(graph, value, rank=len(port.shape))
+    if out_scale is not None:  # It is the global scale.
+        value = _add_division_by_scale(graph, value, out_scale, rank=3)
+    _add_block_outputs(graph, value, port, output.shape, scheme)
+    graph.final_steps.append(_assembling_step(output, scheme, out_scale))
 
 
 def add_bare_output(
@@ -213,6 +250,45 @@ def _note_on_quantizing(output: Output, has_out_scale: bool, gpu: Gpu) -> str:
     return note
 
 
+def _addends(problem: Problem) -> list[Operand]:
+    """Returns the samples of the bias and the residual, as far as the call has them."""
+    assert isinstance(problem.operator, ProductOperator)
+    samples = [problem.sample_named(name) for name in problem.operator.addend_names]
+    return [sample for sample in samples if sample is not None]
+
+
+def _widens_to_float64(problem: Problem) -> bool:
+    """Returns whether the result or an addend is float64, while the product is not."""
+    has_doubles = any(x.dtype == torch.float64 for x in (problem.outputs[0], *_addends(problem)))
+    return has_doubles and compute_dtype(problem.factors) != torch.float64
+
+
+def _leaves_work_after_sums(problem: Problem) -> bool:
+    """Returns whether torch would have anything to do to the bare sums."""
+    output = problem.outputs[0]
+    if output.dtype == torch.int32:  # The result is the exact sums themselves.
+        return False
+    # `is_plain` says that the options ask for no activation, amax or quantized result.
+    if _addends(problem) or not is_plain(problem.options, problem.factors[0]):
+        return True
+    # Bare sums are float32, or float64 if the operands are.
+    return output.dtype != sum_dtype(problem.factors, torch.float32)
+
+
+def _finishing_step(problem: Problem) -> Step:
+    """Returns the final step in which torch applies the whole epilogue to the bare sums."""
+    operator = problem.operator
+    assert isinstance(operator, ProductOperator)
+    options = problem.options
+    operand_count = len(problem.samples)
+
+    def finish(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
+        # The graph's shared values follow the operator's own operands, and are left out.
+        return operator.finish(options, buffers[0], operands[:operand_count])
+
+    return finish
+
+
 def fused_then_unfused(
     problem: Problem, gpu: Gpu, describe: Callable[[bool], Iterator[Description]]
 ) -> Iterator[Description]:
@@ -221,31 +297,13 @@ def fused_then_unfused(
     `describe(True)` yields the fused graphs. `describe(False)` yields graphs of the bare sums, and
     this function adds to each a final step in which torch applies the epilogue.
     """
-    operator = problem.operator
-    options = problem.options
     output = problem.outputs[0]
-    assert isinstance(operator, ProductOperator)
-    # The addends are the bias and the residual, if the call has them.
-    addends = [x for x in map(problem.sample_named, operator.addend_names) if x is not None]
     has_out_scale = problem.sample_named("out_scale") is not None
-    # A float64 result or bias with operands of fewer bits is torch's to compute.
-    has_doubles = any(x.dtype == torch.float64 for x in (output, *addends))
-    widens_to_float64 = has_doubles and compute_dtype(problem.factors) != torch.float64
-    if _can_write(output, has_out_scale, gpu) and not widens_to_float64:
+    if _can_write(output, has_out_scale, gpu) and not _widens_to_float64(problem):
         yield from describe(True)  # Fused.
-
-    # `is_plain` says that the options ask for no activation, amax or quantized result.
-    has_epilogue = addends or not is_plain(options, problem.factors[0])
-    # Bare sums are float32, or float64 if the operands are.
-    sums_have_output_dtype = output.dtype == sum_dtype(problem.factors, torch.float32)
-    if output.dtype == torch.int32 or (sums_have_output_dtype and not has_epilogue):
-        return  # torch would have nothing to do.
-    operand_count = len(problem.samples)
-
-    def finish(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
-        # The graph's shared values follow the operator's own operands, and are left out.
-        return operator.finish(options, buffers[0], operands[:operand_count])
-
+    if not _leaves_work_after_sums(problem):
+        return
+    finish = _finishing_step(problem)
     for graph in describe(False):  # Unfused.
         graph.name += ", finished by torch"
         graph.fusion = Fusion.PRODUCTS

@@ -35,7 +35,8 @@ def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
         products = Products(graph, shape=(1, rows, output.shape[-1]))
         gates = products.multiply(multiplication.method, left, gate_side)
         ups = products.multiply(multiplication.method, left, up_side)
-        value = graph.node("mul", epilogue.add_activation(graph, options, gates), ups)
+        activated_gates = epilogue.add_activation(graph, options, gates)
+        value = graph.node("mul", activated_gates, ups)
         port = products.output_port()
         if fused:
             epilogue.add_outputs(graph, value, port, options, output, out_scale)

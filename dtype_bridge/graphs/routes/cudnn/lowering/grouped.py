@@ -8,7 +8,7 @@ A `Staged` is a value that each call derives from its operands: `sample` is it o
 import functools
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from dtype_bridge.graphs.ops.experts import (
     zero_unrouted_rows,
 )
 from dtype_bridge.graphs.ops.operands import Operand, has_zero_point
-from dtype_bridge.graphs.routes.cudnn.description import Description
+from dtype_bridge.graphs.routes.cudnn.description import Description, Step
 from dtype_bridge.graphs.routes.cudnn.lowering import epilogue
 from dtype_bridge.graphs.routes.cudnn.lowering.matrices import Side
 from dtype_bridge.graphs.routes.cudnn.lowering.methods import (
@@ -35,6 +35,15 @@ from dtype_bridge.graphs.routes.cudnn.staging import Staged, staged_operands
 from dtype_bridge.graphs.runtime.problem import Problem
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.views import shapes, slicing
+
+
+class _ExpertRows(NamedTuple):
+    """The input as the graph reads it, and where each expert's rows lie in it."""
+
+    x: Staged  # [height, K]
+    height: int
+    starts: Staged  # The first row of each expert.
+    places: Staged | None  # Where each of the caller's rows is, or None if they are not moved.
 
 
 def _spread_over_tiles(x: QuantizedTensor, places: Tensor, height: int) -> QuantizedTensor:
@@ -53,23 +62,58 @@ def _sides(x: Staged, w: Staged) -> tuple[Side, Side]:
     return left, right
 
 
-def _with_experts_on_tiles(
-    graph: Description, x: Staged, offsets: Staged, experts: int, operand_count: int
-) -> tuple[Staged, Staged, Staged]:
-    """Moves the rows of x so that each expert starts a new tile of 128 rows of swizzled scales.
+def _rows_as_given(x: Staged, offsets: Staged) -> _ExpertRows:
+    """Returns the input unmoved, with each expert starting where the one before it ends."""
+    rows = x.sample.shape[0]
+    # The edges are 0 and then each expert's end. cuDNN reads all but the last, as the starts.
+    starts = offsets.then(lambda ends: expert_edges(ends, rows))
+    return _ExpertRows(x, height=rows, starts=starts, places=None)
 
-    It returns the moved x, each expert's first row in it, and the new place of each original row.
+
+def _rows_on_tiles(
+    graph: Description, x: Staged, offsets: Staged, experts: int, operand_count: int
+) -> _ExpertRows:
+    """Returns the input moved so that each expert starts a new tile of 128 rows of swizzled scales.
+
     The moving is added to `graph.shared`, so that it runs once per call.
     """
     rows = x.sample.shape[0]
-    starts_and_places = graph.share(
-        offsets.then(lambda ends: places_on_tiles(ends, rows)), operand_count
-    )
+    height = tiled_height(rows, experts)
+    starts_and_places = offsets.then(lambda ends: places_on_tiles(ends, rows))
+    starts_and_places = graph.share(starts_and_places, operand_count)
     starts = starts_and_places.then(itemgetter(0))
     places = starts_and_places.then(itemgetter(1))
-    spread = functools.partial(_spread_over_tiles, height=tiled_height(rows, experts))
+    spread = functools.partial(_spread_over_tiles, height=height)
     moved_x = graph.share(x.then(spread, places), operand_count)
-    return moved_x, starts, places
+    return _ExpertRows(moved_x, height=height, starts=starts, places=places)
+
+
+def _add_epilogue(problem: Problem, products: Products, sums: str, bias: Staged) -> None:
+    """Adds activation(sums + each expert's bias), and makes that the output."""
+    graph = products.graph
+    value = sums
+    if bias.sample is not None:
+        # [experts, columns] becomes [experts, 1, columns].
+        bias_by_expert = bias.then(lambda t: t[:, None].contiguous())
+        value = graph.node("add", value, products.broadcast("bias", bias_by_expert))
+    value = epilogue.add_activation(graph, problem.options, value)
+    _, height, columns = products.shape
+    output = problem.outputs[0]._replace(shape=(height, columns))
+    port = products.output_port()
+    epilogue.add_outputs(graph, value, port, problem.options, output, out_scale=None)
+
+
+def _collecting_step(offsets: Staged, places: Staged | None) -> Step:
+    """Returns the final step, which puts moved rows back and clears those that no expert takes."""
+
+    def collect(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
+        (y,) = buffers
+        if places is not None:
+            y = y.index_select(0, places.value(operands))
+        last_end = offsets.value(operands).amax(0, keepdim=True)
+        return [zero_unrouted_rows(y, last_end)]
+
+    return collect
 
 
 def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Description:
@@ -79,49 +123,29 @@ def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Des
     start of a tile. A final step in torch picks the true rows out again.
     """
     graph = multiplication.blank_description()
-    operand_count = len(problem.samples)
     x, w, offsets, bias = staged_operands(problem.samples)
-    rows = x.sample.shape[0]
     experts, columns, _ = w.sample.shape
-    places: Staged | None = None  # Where each row of x is in the graph, if the rows are moved.
     if multiplication.method is Method.BLOCK_SCALED:
         # cuDNN does not document whether an expert's scales must start on a tile, so they do.
-        x, starts, places = _with_experts_on_tiles(graph, x, offsets, experts, operand_count)
-        graph_rows = tiled_height(rows, experts)
+        rows = _rows_on_tiles(graph, x, offsets, experts, operand_count=len(problem.samples))
     else:
-        # The edges are 0 and then each expert's end. cuDNN reads all but the last, as the starts.
-        starts = offsets.then(lambda ends: expert_edges(ends, rows))
-        graph_rows = rows
+        rows = _rows_as_given(x, offsets)
 
-    products = Products(graph, (1, graph_rows, columns))
+    products = Products(graph, shape=(1, rows.height, columns))
     # Once `starts` is set, `multiply` adds cuDNN's grouped product in place of a plain one.
-    products.starts = graph.dense_input("starts", starts, (experts, 1, 1))
-    left, right = _sides(x, w)
-    value = products.multiply(multiplication.method, left, right)
+    products.starts = graph.dense_input("starts", rows.starts, shape=(experts, 1, 1))
+    left, right = _sides(rows.x, w)
+    sums = products.multiply(multiplication.method, left, right)
     # None keeps cuDNN's own order of plans. They cannot be ranked by how well their tiles fit the
     # product, since that depends on how many rows each expert gets.
     graph.product = None
-    port = products.output_port()
+
     if fused:
-        if bias.sample is not None:
-            # [experts, columns] becomes [experts, 1, columns].
-            bias_by_expert = bias.then(lambda t: t[:, None].contiguous())
-            value = graph.node("add", value, products.broadcast("bias", bias_by_expert))
-        value = epilogue.add_activation(graph, problem.options, value)
-        output = problem.outputs[0]._replace(shape=(graph_rows, columns))
-        epilogue.add_outputs(graph, value, port, problem.options, output, out_scale=None)
+        _add_epilogue(problem, products, sums, bias)
     else:
-        epilogue.add_bare_output(graph, value, port, problem.factors, (graph_rows, columns))
-
-    def collect(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
-        """Puts the rows back in their order, and clears those that no expert takes."""
-        (y,) = buffers
-        if places is not None:
-            y = y.index_select(0, places.value(operands))
-        last_end = offsets.value(operands).amax(0, keepdim=True)
-        return [zero_unrouted_rows(y, last_end)]
-
-    graph.final_steps.append(collect)
+        port = products.output_port()
+        epilogue.add_bare_output(graph, sums, port, problem.factors, (rows.height, columns))
+    graph.final_steps.append(_collecting_step(offsets, rows.places))
     return graph
 
 

@@ -73,6 +73,29 @@ def _should_transpose(problem: Problem, gpu: Gpu, columns: int) -> bool:
     return problem.sample_named("residual") is None and problem.outputs[0].scheme is None
 
 
+def _as_whole_result(
+    addend: Staged, output_shape: tuple[int, ...], product_shape: tuple[int, int, int]
+) -> Staged:
+    """Returns an addend broadcast to the output's shape, as a contiguous [batch, M, N]."""
+    batch_size, _, columns = product_shape
+    if addend.sample.shape != output_shape:
+        addend = addend.then(lambda t: t.expand(output_shape))
+    return addend.then(lambda t: t.reshape(batch_size, -1, columns).contiguous())
+
+
+def _declare_bias(problem: Problem, products: Products, bias: Staged) -> str:
+    """Declares the bias as an input of the graph, and returns its name.
+
+    cuDNN broadcasts one row or one number itself. Any other bias is expanded in torch.
+    """
+    _, _, columns = products.shape
+    if _has_row_as_bias(problem, columns) or bias.sample.numel() == 1:
+        bias = bias.then(lambda t: t.reshape(1, 1, -1).contiguous())
+    else:
+        bias = _as_whole_result(bias, problem.outputs[0].shape, products.shape)
+    return products.broadcast("bias", bias)
+
+
 def _add_epilogue(problem: Problem, products: Products, sums: str) -> None:
     """Adds activation(sums + bias) + residual, and makes that the output.
 
@@ -80,27 +103,14 @@ def _add_epilogue(problem: Problem, products: Products, sums: str) -> None:
     """
     graph = products.graph
     output = problem.outputs[0]
-    batch_size, _, columns = products.shape
     _a, _b, bias, residual, out_scale = staged_operands(problem.samples)
-
-    def as_whole_result(addend: Staged) -> Staged:
-        """Returns an addend broadcast to the result, as a contiguous [batch, M, N]."""
-        if addend.sample.shape != output.shape:
-            addend = addend.then(lambda t: t.expand(output.shape))
-        return addend.then(lambda t: t.reshape(batch_size, -1, columns).contiguous())
-
     value = sums
     if bias.sample is not None:
-        # cuDNN broadcasts one row or one number itself. Any other bias is expanded in torch.
-        if _has_row_as_bias(problem, columns) or bias.sample.numel() == 1:
-            bias = bias.then(lambda t: t.reshape(1, 1, -1).contiguous())
-        else:
-            bias = as_whole_result(bias)
-        # `broadcast` declares an input of the graph, and returns its name.
-        value = graph.node("add", value, products.broadcast("bias", bias))
+        value = graph.node("add", value, _declare_bias(problem, products, bias))
     value = epilogue.add_activation(graph, problem.options, value)
     if residual.sample is not None:
-        value = graph.node("add", value, products.broadcast("residual", as_whole_result(residual)))
+        residual = _as_whole_result(residual, output.shape, products.shape)
+        value = graph.node("add", value, products.broadcast("residual", residual))
     epilogue.add_outputs(graph, value, products.output_port(), problem.options, output, out_scale)
 
 

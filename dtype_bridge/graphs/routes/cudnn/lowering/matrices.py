@@ -107,7 +107,9 @@ class Side:
         spans_batch = any(extent != 1 for extent in batch_extents)
         if spans_batch and self.operand.sample.scheme.block:  # A per-tensor scale is no block.
             return 0, 0
-        return (second_last, last) if self.k_axis == -1 else (last, second_last)
+        if self.k_axis == -1:
+            return second_last, last
+        return last, second_last
 
     def upcast(self, dtype: torch.dtype) -> "Side":
         """Returns the side with its operand's values in `dtype`, which torch computes."""
@@ -169,6 +171,19 @@ class Side:
             grid = grid.then(lambda t: t.expand(column_shape))
         return grid.then(lambda t: self.arrange(t).contiguous())
 
+    def _has_stored_tiles_for(self, batch: int) -> bool:
+        """Returns whether the scales are swizzled, in the tiles of this many matrices.
+
+        Tiles that were made for another batch serve too if it folds into the rows, and none of its
+        matrices ends in a padded tile.
+        """
+        q = self.operand.sample
+        if not q.swizzled:
+            return False
+        stored_batch, stored_rows, _stored_columns = q._layout().matrix
+        folds_whole_tiles = self.batch is None and stored_rows % 128 == 0
+        return bool(stored_batch == batch or folds_whole_tiles)
+
     def tiles(self, block: int) -> tuple[Port, Staged]:
         """Returns swizzled scales, one for each 1 x `block` values: their port, and their bytes.
 
@@ -181,19 +196,12 @@ class Side:
         with_needed_blocks = shapes.with_row_scales(q, block)
         has_needed_blocks = with_needed_blocks is q
         # A blank grid goes through `arrange` only to learn its shape as [batch, rows, blocks].
-        unswizzled_scale_shape = with_needed_blocks._layout().grid
-        grid_sample = torch.empty(unswizzled_scale_shape, device="meta")
-        batch, grid_rows, grid_columns = self.arrange(grid_sample).shape
-        # If q's scales are swizzled already, their tiles are for this many matrices and rows.
-        stored_batch, stored_rows, _stored_columns = q._layout().matrix
-        # The stored tiles serve if they are for the same batch of matrices. They also serve if the
-        # batch folds into the rows, and no matrix ends in a padded tile.
-        folds_whole_tiles = self.batch is None and stored_rows % 128 == 0
-        has_same_tiles = stored_batch == batch or folds_whole_tiles
+        blank_grid = torch.empty(with_needed_blocks._layout().grid, device="meta")
+        batch, grid_rows, grid_columns = self.arrange(blank_grid).shape
+        is_stored_as_needed = has_needed_blocks and self._has_stored_tiles_for(batch)
 
         def swizzled(scale: Tensor) -> Tensor:
             """Returns the stored scales as the bytes of the tiles that cuDNN reads."""
-            is_stored_as_needed = has_needed_blocks and q.swizzled and has_same_tiles
             if is_stored_as_needed:
                 return as_bytes(scale).contiguous()
             if q.swizzled or not has_needed_blocks:  # They go back to a plain grid first.
@@ -203,6 +211,7 @@ class Side:
             return swizzle_scales(self.arrange(as_bytes(scale)))
 
         tiles = self.operand.field("scale").then(swizzled)
-        shape = (batch, *padded_grid(grid_rows, grid_columns))
+        padded_shape = (batch, *padded_grid(grid_rows, grid_columns))
         dtype = format_of(q.scheme.scale).name
-        return dense_port(f"{self.name}.scale", dtype, shape, swizzled=True), tiles.aligned()
+        port = dense_port(f"{self.name}.scale", dtype, padded_shape, swizzled=True)
+        return port, tiles.aligned()

@@ -69,15 +69,18 @@ def _block_family(side: Side) -> str | None:
     if hardware_block is None:
         return None
     quantized_axes = axes_of(q.axis)
-    block_rows, block_depth = side.block()
     # Codes are packed along the last quantized axis. `% q.ndim` makes `k_axis` non-negative.
     is_packed_along_k = quantized_axes[-1] == side.k_axis % q.ndim
     is_1d_or_2d_block = len(quantized_axes) == 1 or len(q.scheme.block) == 2
+    if not is_packed_along_k or not is_1d_or_2d_block:
+        return None
+    block_rows, block_depth = side.block()
     spans_batch = block_rows == 0  # That is how `Side.block` says so.
+    if spans_batch:
+        return None
     spans_all_of_k = block_depth == -1
     has_whole_hardware_blocks = spans_all_of_k or block_depth % hardware_block.size == 0
-    fits = is_packed_along_k and is_1d_or_2d_block and has_whole_hardware_blocks and not spans_batch
-    return hardware_block.family if fits else None
+    return hardware_block.family if has_whole_hardware_blocks else None
 
 
 def _float32_block(side: Side) -> tuple[int, int] | None:

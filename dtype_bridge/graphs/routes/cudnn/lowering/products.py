@@ -223,64 +223,75 @@ class Products:
             return self.graph.node("mul", sums, factor)
         return self._scaled(sums, (x, w), "global_scale")
 
+    def _declare_scales_by_column(self, x: Side) -> str:
+        """Declares the input's float32 scales for blocks of 1 x 128, and returns their name.
+
+        cuBLASLt reads them column-major. Scales of 128 x 128 blocks are repeated for each row.
+        """
+        rows = x.operand.sample.shape[-2] if x.operand.sample.ndim > 1 else 1
+        block_rows, _ = x.block()  # The rows of x that share a scale: 1 or 128.
+
+        def column_major(scale: Tensor) -> Tensor:
+            """Returns the scales as [batch, blocks along K, rows], in aligned lines."""
+            scale = torch.atleast_2d(scale)
+            if block_rows > 1:
+                scale = scale.repeat_interleave(block_rows, -2)[..., :rows, :]
+            return _with_stride_in_fours(x.arrange(scale).mT)
+
+        grid = x.operand.field("scale").then(column_major)
+        # The port swaps the two axes back, to [batch, rows, blocks along K].
+        port = transposed(matrix_port(f"{x.name}.scale", "float32", grid.sample))
+        return self._input(x, port, grid)
+
+    def _declare_scales_by_row(self, side: Side, grid: Staged) -> str:
+        """Declares float32 scales [batch, rows, blocks along K], and returns their name."""
+        port = matrix_port(f"{side.name}.scale", "float32", grid.sample)
+        return self._input(side, port, grid.aligned())
+
     def _fp8_blocks(self, x: Side, w: Side) -> str:
         """Adds a product of FP8 in blocks of 128, with its scales laid out as cuBLASLt needs.
 
         w has blocks of 128 x 128. x has blocks of 1 x 128, or of 128 x 128, which are declared as 1
         x 128 with repeated scales.
         """
-        x_rows = x.operand.sample.shape[-2] if x.operand.sample.ndim > 1 else 1
-        x_block_rows, _ = x.block()  # The rows of x that share a scale: 1 or 128.
-
-        def column_major(scale: Tensor) -> Tensor:
-            """Returns the scales of x as [batch, blocks along K, rows], in aligned lines."""
-            scale = torch.atleast_2d(scale)
-            if x_block_rows > 1:  # Each row of a 128 x 128 block gets a copy of its scale.
-                scale = scale.repeat_interleave(x_block_rows, -2)[..., :x_rows, :]
-            return _with_stride_in_fours(x.arrange(scale).mT)
-
-        # A `_grid` is a staged tensor of scales, and a `_scale` is its name in the graph.
-        # `arrange` reshapes scales to [batch, rows, blocks along K]. Those of x are then stored
-        # column-major, and their port swaps the two axes back.
-        x_grid = x.operand.field("scale").then(column_major)
-        x_port = transposed(matrix_port(f"{x.name}.scale", "float32", x_grid.sample))
-        x_scale = self._input(x, x_port, x_grid)
-        w_grid = w.operand.field("scale").then(
-            lambda scale: _with_stride_in_fours(w.arrange(scale))
-        )
-        w_port = matrix_port(f"{w.name}.scale", "float32", w_grid.sample)
-        w_scale = self._input(w, w_port, w_grid.aligned())
+        x_scale = self._declare_scales_by_column(x)
+        w_grid = w.operand.field("scale").then(lambda t: _with_stride_in_fours(w.arrange(t)))
+        w_scale = self._declare_scales_by_row(w, w_grid)
 
         x_codes = self._declare_codes(x, x.data(multiple=16))
-        x_values = self._dequantized(x, x_codes, x_scale, [1, 128], "float32")
+        x_values = self._dequantized(x, x_codes, x_scale, block=[1, 128], dtype="float32")
         w_codes = self._declare_codes(w, w.data(multiple=16))
-        w_values = self._dequantized(w, w_codes, w_scale, [128, 128], "float32")
+        w_values = self._dequantized(w, w_codes, w_scale, block=[128, 128], dtype="float32")
         return self._matmul(x_values, w_values, "float8")
+
+    def _loaded_as(self, side: Side, dtype: str) -> str:
+        """Declares a side, adds any node that upcasts it to `dtype`, and returns its values' name.
+
+        int4 in groups is dequantized. FP8 and int8 are only converted, and still lack their scales.
+        """
+        stored = self._declare_codes(side, side.data())
+        if is_high_precision(side.operand.sample):
+            return stored
+        if is_int4_groups(side):
+            grid = side.operand.field("scale").then(side.arrange).then(Tensor.contiguous)
+            scale = self._declare_scales_by_row(side, grid)
+            return self._dequantized(side, stored, scale, list(side.block()), dtype)
+        # An identity node converts to the type of its result.
+        (converted,) = self.graph.call("identity", [stored], [Port("", dtype)])
+        return converted
 
     def _upcast_on_load(self, x: Side, w: Side) -> str:
         """Adds a product whose codes are upcast on loading, which spares a pass over memory.
 
-        int4 in groups is dequantized before the product. FP8 and int8 are only converted, and
-        their scales go on the sums. A high-precision side is read as it is.
+        The scales of int4 in groups go on before the product, and those of FP8 and int8 after it.
         """
         dtype = format_of(compute_dtype([x.operand.sample, w.operand.sample])).name
-        value_names = []
-        scaled_afterwards = []
-        for side in x, w:
-            value = self._declare_codes(side, side.data())
-            if is_int4_groups(side):
-                scale_grid = side.operand.field("scale").then(side.arrange).then(Tensor.contiguous)
-                port = matrix_port(f"{side.name}.scale", "float32", scale_grid.sample)
-                scale = self._input(side, port, scale_grid.aligned())
-                value = self._dequantized(side, value, scale, list(side.block()), dtype)
-            elif not is_high_precision(side.operand.sample):
-                # An identity node converts to the type of its result.
-                (value,) = self.graph.call("identity", [value], [Port("", dtype)])
-                scaled_afterwards.append(side)
-            value_names.append(value)
-        x_values, w_values = value_names
+        x_values = self._loaded_as(x, dtype)
+        w_values = self._loaded_as(w, dtype)
         sums = self._matmul(x_values, w_values, dtype)
-        return self._scaled(sums, scaled_afterwards)
+        quantized_sides = [side for side in (x, w) if not is_high_precision(side.operand.sample)]
+        unscaled_sides = [side for side in quantized_sides if not is_int4_groups(side)]
+        return self._scaled(sums, unscaled_sides)
 
 
 def _with_stride_in_fours(scales: Tensor) -> Tensor:
@@ -336,14 +347,16 @@ def _zero_point_terms(x: Side, w: Side, x_codes: Staged, w_codes: Staged) -> lis
 
     x_sums = x_codes.then(row_sums)
     w_sums = w_codes.then(row_sums)
-    # Sums and zero points are [batch, rows or 1, 1]. `.mT` lays the weight's along N. `a.then(f,
-    # b)` is f(a, b).
+    # Sums and zero points are [batch, rows or 1, 1]. `.mT` lays the weight's along N.
+    # `a.then(f, b)` is f(a, b).
     x_zero = _zero_point(x)
     w_zero = _zero_point(w)
     terms = []
     if w_zero is not None:
-        terms.append(x_sums.then(lambda sums, zero: sums * -zero.mT, w_zero))  # -zw sum(x)
-        w_sums = w_sums.then(lambda sums, zero: sums - depth * zero, w_zero)  # sum(w) - K zw
+        # -zw sum(x)
+        terms.append(x_sums.then(lambda sums, zero: sums * -zero.mT, w_zero))
+        # From here on, `w_sums` is sum(w) - K zw.
+        w_sums = w_sums.then(lambda sums, zero: sums - depth * zero, w_zero)
     if x_zero is not None:
         # -zx (sum(w) - K zw)
         terms.append(w_sums.then(lambda sums, zero: sums.mT * -zero, x_zero))
