@@ -37,7 +37,7 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.views import shapes, slicing
 
 
-class _ExpertRows(NamedTuple):
+class _StagedRows(NamedTuple):
     """The input as the graph reads it, and where each expert's rows lie in it."""
 
     x: Staged  # [height, K]
@@ -62,17 +62,17 @@ def _sides(x: Staged, w: Staged) -> tuple[Side, Side]:
     return left, right
 
 
-def _rows_as_given(x: Staged, offsets: Staged) -> _ExpertRows:
+def _rows_as_given(x: Staged, offsets: Staged) -> _StagedRows:
     """Returns the input unmoved, with each expert starting where the one before it ends."""
     rows = x.sample.shape[0]
     # The edges are 0 and then each expert's end. cuDNN reads all but the last, as the starts.
     starts = offsets.then(lambda ends: expert_edges(ends, rows))
-    return _ExpertRows(x, height=rows, starts=starts, places=None)
+    return _StagedRows(x, height=rows, starts=starts, places=None)
 
 
 def _rows_on_tiles(
     graph: Description, x: Staged, offsets: Staged, experts: int, operand_count: int
-) -> _ExpertRows:
+) -> _StagedRows:
     """Returns the input moved so that each expert starts a new tile of 128 rows of swizzled scales.
 
     The moving is added to `graph.shared`, so that it runs once per call.
@@ -85,7 +85,7 @@ def _rows_on_tiles(
     places = starts_and_places.then(itemgetter(1))
     spread = functools.partial(_spread_over_tiles, height=height)
     moved_x = graph.share(x.then(spread, places), operand_count)
-    return _ExpertRows(moved_x, height=height, starts=starts, places=places)
+    return _StagedRows(moved_x, height=height, starts=starts, places=places)
 
 
 def _add_epilogue(problem: Problem, products: Products, sums: str, bias: Staged) -> None:
