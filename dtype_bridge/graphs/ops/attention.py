@@ -93,13 +93,17 @@ def precision_of(q: Operand, k: Operand, v: Operand) -> Precision | None:
 
 
 def _output_dtype(options: AttentionOptions, q: Operand) -> torch.dtype:
+    """Returns `out_dtype`, or else the dtype of q, or bfloat16 if q is plain FP8 or int8."""
     if options.out_dtype is not None:
         return TORCH_DTYPES[options.out_dtype]
     return q.dtype if q.dtype in WIDE_FLOATS else torch.bfloat16
 
 
 def _with_dense_strides(tensor: Tensor) -> Tensor:
-    """Returns a contiguous tensor whose axes of size 1 have the usual strides too."""
+    """Returns a contiguous tensor whose axes of size 1 have the usual strides too.
+
+    `contiguous` leaves such an axis any stride. Viewing the tensor as flat and back resets it.
+    """
     return tensor.contiguous().view(-1).view(tensor.shape)
 
 
@@ -116,7 +120,7 @@ def _padded_to(tensor: Tensor, length: int) -> Tensor:
     )
 
 
-def _lengthened(x: Operand, length: int) -> Operand:
+def _with_sequence_padded(x: Operand, length: int) -> Operand:
     """Returns a dense operand, with zeros added at the end of its sequence.
 
     The sequence, axis 2, becomes `length` long. A quantized operand's block scales are padded too,
@@ -135,8 +139,11 @@ def _lengthened(x: Operand, length: int) -> Operand:
     return x._with(data=_padded_to(x.data, length), scale=scale, shape=shape)
 
 
-def _is_cache(lengths: Tensor | None) -> bool:
-    """Returns whether these are a user's lengths, and not those that `Attention.padded` adds."""
+def _are_cache_lengths(lengths: Tensor | None) -> bool:
+    """Returns whether there are lengths that a user gave for a KV cache.
+
+    Those are [batch]. The lengths that `Attention.padded` adds to mask its padding have two axes.
+    """
     return lengths is not None and lengths.ndim == 1
 
 
@@ -151,7 +158,10 @@ def _check_sinks(sinks: Tensor | None, heads: int) -> None:
 def _one_head_of(
     cache: Operand, sequence: slice, head: slice, block_table: Tensor | None
 ) -> Tensor:
-    """Returns the keys or values of one head of one sequence, dequantized and in order."""
+    """Returns the keys or values of one head of one sequence, as [1, 1, capacity, head size].
+
+    `sequence` and `head` each pick one index. Codes are dequantized, and pages joined in order.
+    """
     if block_table is None:
         return cut(cache, {0: sequence, 1: head})
     return caches.unpaged(cache, block_table[sequence], torch.float32)[:, head]
@@ -241,7 +251,8 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
             )
         batch, heads, queries, head_size = q.shape
         _, key_heads, _, value_size = v.shape
-        if key_heads == 0 or heads % key_heads or head_size == 0:
+        are_heads_evenly_grouped = key_heads != 0 and heads % key_heads == 0
+        if not are_heads_evenly_grouped or head_size == 0:
             raise ArgumentError(
                 f"The heads of q must be a multiple of those of k and v, and not empty: {given}."
             )
@@ -277,7 +288,10 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
     def probe_operand(
         self, name: str, operands: AttentionOperands, device: torch.device
     ) -> Tensor | None:
-        """Returns valid but irregular lengths or a block table, and None for any other name."""
+        """Returns the first-use check's value for the operand `name`, or None if it may be random.
+
+        The lengths and the block table have to be valid, and are made irregular to expose faults.
+        """
         q, k, _, _, block_table, _ = operands
         if name == "lengths":
             return caches.hard_lengths(q.shape[0], capacity_of(k.shape, block_table)).to(device)
@@ -350,7 +364,8 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
     def is_bare(self, options: AttentionOptions, operands: AttentionOperands) -> bool:
         """Returns whether it has no cache, window, softcap or sinks, so is one call of torch's."""
         _, _, _, lengths, _, sinks = operands
-        return not (_is_cache(lengths) or options.window or options.softcap or sinks is not None)
+        has_cache = _are_cache_lengths(lengths)
+        return not (has_cache or options.window or options.softcap or sinks is not None)
 
     def compute(
         self, options: AttentionOptions, operands: AttentionOperands, arithmetic: Arithmetic
@@ -389,10 +404,13 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         lengths[1].fill_(keys)
         # `bucket` rounds up to the next size that a kernel is built for.
         capacity = max(bucket(keys), _FEWEST_PADDED_KEYS)
-        padded_q = _lengthened(q, bucket(queries))
-        return padded_q, _lengthened(k, capacity), _lengthened(v, capacity), lengths, None, sinks
+        padded_q = _with_sequence_padded(q, bucket(queries))
+        padded_k = _with_sequence_padded(k, capacity)
+        padded_v = _with_sequence_padded(v, capacity)
+        return padded_q, padded_k, padded_v, lengths, None, sinks  # There is no block table.
 
     def trimmed(self, result: Operand, output: Output) -> Operand:
+        """Returns a result without the queries that `padded` added."""
         return result[:, :, : output.shape[2]].contiguous()
 
 

@@ -16,7 +16,7 @@ from dtype_bridge.tensors.storage import format_of, high_precision_dtype
 _WIDEST_WINDOW = 2**31 - 1  # No cache is longer.
 
 
-def _corner(is_causal: object, q: object, k: object, has_lengths: bool) -> str | None:
+def _causal_corner(is_causal: object, q: object, k: object, has_lengths: bool) -> str | None:
     """Returns the corner at which the causal mask starts, or None if there is no mask.
 
     True gives TOP_LEFT. So does "bottom_right" with as many queries as keys and no `lengths`.
@@ -37,7 +37,7 @@ def _corner(is_causal: object, q: object, k: object, has_lengths: bool) -> str |
     return TOP_LEFT if is_square and not has_lengths else corner
 
 
-def _positive(number: object, name: str) -> float | None:
+def _checked_positive(number: object, name: str) -> float | None:
     """Checks that a number is positive and finite, and returns it as a float. None stays None."""
     if number is None:
         return None
@@ -46,7 +46,7 @@ def _positive(number: object, name: str) -> float | None:
     return float(number)
 
 
-def _window(window: object, causal: str | None) -> int | None:
+def _checked_window(window: object, causal: str | None) -> int | None:
     """Checks a window, and returns it clamped to an integer of 32 bits. None stays None."""
     if window is None:
         return None
@@ -79,7 +79,7 @@ def attention_call(
     A Call holds the operator, its options as plain values, and its operands. `route` names a back
     end to insist on, and `strict` refuses a kernel that would dequantize the operands.
     """
-    causal = _corner(is_causal, q, k, has_lengths=lengths is not None)
+    causal = _causal_corner(is_causal, q, k, has_lengths=lengths is not None)
     q_shape = getattr(q, "shape", ())  # q itself has not been checked yet.
     batch = q_shape[0] if q_shape else 0
     if lengths is not None:
@@ -89,14 +89,14 @@ def attention_call(
         check_block_table(block_table, batch)
         if lengths is None:
             raise ArgumentError("A block_table needs lengths, which say where each sequence ends.")
-    dtype_name = (
-        None if out_dtype is None else format_of(high_precision_dtype(out_dtype, "out_dtype")).name
-    )
+    dtype_name = None
+    if out_dtype is not None:
+        dtype_name = format_of(high_precision_dtype(out_dtype, "out_dtype")).name
     options = AttentionOptions(
         causal=causal,
-        scale=_positive(scale, "scale"),
+        scale=_checked_positive(scale, "scale"),
         out_dtype=dtype_name,
-        window=_window(window, causal),
-        softcap=_positive(softcap, "softcap"),
+        window=_checked_window(window, causal),
+        softcap=_checked_positive(softcap, "softcap"),
     )
     return Call(ATTENTION, options, (q, k, v, lengths, block_table, sinks), route, strict)

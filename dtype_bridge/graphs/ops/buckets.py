@@ -27,7 +27,7 @@ _BAND_ROWS = 128  # Swizzled scales lie in bands, each of which serves so many r
 
 
 def buckets_up_to(size: int) -> list[int]:
-    """Returns the bucket of every number of rows from 1 to `size`, each once."""
+    """Returns the bucket of every number of rows from 1 to `size`, each once: [1, 4, 8] for 5."""
     sizes = [1]
     while sizes[-1] < size:
         sizes.append(bucket(sizes[-1] + 1))
@@ -65,7 +65,7 @@ def is_matrix_of_rows(x: Operand) -> bool:
 
 
 def as_matrix(x: _OperandT) -> _OperandT:
-    """Returns an operand that `is_matrix_of_rows` as [rows, width]."""
+    """Returns x [..., width] as [rows, width]. `is_matrix_of_rows(x)` has to hold."""
     if x.ndim == 2:
         return x
     rows = math.prod(x.shape[:-1])
@@ -84,8 +84,8 @@ def as_matrix(x: _OperandT) -> _OperandT:
     return shapes.reshaped_sharing_codes(shapes.with_row_scales(x), shape)
 
 
-def _resized(matrix: Tensor, rows: int, with_copies: bool) -> Tensor:
-    """Returns a dense, aligned matrix of so many rows, in the same memory where that can be.
+def _matrix_with_rows(matrix: Tensor, rows: int, with_copies: bool) -> Tensor:
+    """Returns the matrix cut or padded to `rows` rows, dense and aligned: a view if one will do.
 
     Added rows may hold anything, unless `with_copies` asks for copies of the last row.
     """
@@ -100,7 +100,8 @@ def _resized(matrix: Tensor, rows: int, with_copies: bool) -> Tensor:
         # The result of a padded call has room after its rows, so the next call copies nothing.
         end_byte = start_byte + rows * width * matrix.itemsize
         has_room = end_byte <= matrix.untyped_storage().nbytes()
-        if rows <= own_rows or (has_room and not with_copies):
+        can_grow_in_place = has_room and not with_copies
+        if rows <= own_rows or can_grow_in_place:
             return matrix.as_strided((rows, width), dense_strides)
 
     # No view will do, so the rows are copied, and the last is repeated for any that are added.
@@ -127,16 +128,16 @@ def _quantized_with_rows(x: QuantizedTensor, rows: int, with_copies: bool) -> Qu
         resized = _quantized_with_rows(unswizzled, rows, with_copies)
         return shapes.with_scale_tiles(resized, 0)  # 0 swizzles the scales as one matrix.
 
-    data = _resized(q.data, rows, with_copies)
+    data = _matrix_with_rows(q.data, rows, with_copies)
     scale = q.scale  # One scale or zero point for the whole tensor stays as it is.
     zero_point = q.zero_point
     if q.swizzled:  # The scales are flat, and are cut or padded by whole bands.
         bands = scale.reshape(ceil_div(own_rows, _BAND_ROWS), -1)
-        scale = _resized(bands, ceil_div(rows, _BAND_ROWS), with_copies=False).view(-1)
+        scale = _matrix_with_rows(bands, ceil_div(rows, _BAND_ROWS), with_copies=False).view(-1)
     elif q.scheme.block:  # Each row has its own.
-        scale = _resized(scale, rows, with_copies)
+        scale = _matrix_with_rows(scale, rows, with_copies)
         if zero_point is not None:
-            zero_point = _resized(zero_point, rows, with_copies)
+            zero_point = _matrix_with_rows(zero_point, rows, with_copies)
 
     is_unchanged = data is q.data and scale is q.scale and zero_point is q.zero_point
     if is_unchanged and q.axis == 1:  # The result is always quantized along its width, axis 1.
@@ -146,18 +147,23 @@ def _quantized_with_rows(x: QuantizedTensor, rows: int, with_copies: bool) -> Qu
 
 
 def resized_to_rows(x: _OperandT, rows: int, with_copies: bool = False) -> _OperandT:
-    """Returns an operand that `is_matrix_of_rows` as a dense one, cut or padded to these rows."""
+    """Returns x [..., width] as a dense matrix [rows, width], with rows cut off or added.
+
+    `is_matrix_of_rows(x)` has to hold. Added rows may hold anything, unless `with_copies` asks for
+    copies of the last row.
+    """
     if isinstance(x, Tensor):
-        return _resized(as_matrix(x), rows, with_copies)
+        return _matrix_with_rows(as_matrix(x), rows, with_copies)
     return _quantized_with_rows(x, rows, with_copies)
 
 
 def all_with_rows(
     operands: _OperandsT, places: Sequence[int], rows: int | None = None, with_copies: bool = False
 ) -> _OperandsT:
-    """Returns the operands, with those at these places cut or padded by `resized_to_rows`.
+    """Returns the operands, with those at the indexes `places` cut or padded to [rows, width].
 
-    `rows` is by default the bucket of the first operand's rows.
+    `rows` is by default the first operand's number of rows, rounded up to its bucket. Added rows
+    may hold anything, unless `with_copies` asks for copies of the last row.
     """
     if not places:
         return operands

@@ -85,7 +85,10 @@ def _used_slots(cache: Operand, lengths: Tensor, block_table: Tensor | None) -> 
 
 
 def _fill_unused_with_nan(stored: Tensor, is_used: Tensor) -> None:
-    """Writes NaN to the unused slots of a cache's codes or scales."""
+    """Writes NaN, in place, to a cache's codes or scales wherever `is_used` is false.
+
+    `is_used` broadcasts to `stored`.
+    """
     for axis, stride in enumerate(stored.stride()):
         # All indexes of an expanded axis share their memory, which is in use if any of them is.
         if stride == 0:
@@ -93,9 +96,8 @@ def _fill_unused_with_nan(stored: Tensor, is_used: Tensor) -> None:
             is_used = is_used.any(axis, keepdim=True)
     nan = torch.full((), math.nan, device=stored.device).to(stored.dtype)
     # torch cannot fill every low-precision dtype, so this writes integers of the same size.
-    integer_dtype = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[
-        stored.itemsize
-    ]
+    integer_by_itemsize = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    integer_dtype = integer_by_itemsize[stored.itemsize]
     stored.view(integer_dtype).masked_fill_(~is_used, nan.view(integer_dtype))
 
 

@@ -155,8 +155,8 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
     ) -> tuple[int, ...]:
         """Checks that the input fits the weight, and returns the shape of the output.
 
-        The input is [batch, channels, *image], or one image with no batch axis, and the output is
-        alike.
+        The input is [batch, channels, *image], or [channels, *image] for one image. The output has
+        a batch axis only if the input has.
         """
         kernel = w_shape[2:]
         rank = len(kernel)
@@ -195,7 +195,7 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         return 1 if self.transposed else 0
 
     def depth(self, options: ConvOptions, operands: ConvOperands) -> int:
-        """Returns how many weights one output channel has."""
+        """Returns the weight's size over that of its output axis: about the terms in each sum."""
         _, w, *_ = operands
         return math.prod(w.shape) // w.shape[self._out_axis]
 

@@ -80,7 +80,7 @@ class ProductOperator(Operator[_OptionsT, OperandsT]):
     addend_names: ClassVar[tuple[str, ...]] = ()  # The bias and the like.
 
     def finish(self, options: _OptionsT, sums: Tensor, operands: OperandsT) -> list[Operand]:
-        """Computes the results from the bare sums, in torch operations."""
+        """Returns the results from `sums`, the product before any bias, in torch operations."""
         raise NotImplementedError
 
     def padded(self, options: _OptionsT, operands: OperandsT) -> OperandsT:
@@ -243,22 +243,26 @@ def outputs(
 
 
 def is_plain(options: EpilogueOptions, x: Operand) -> bool:
-    """Returns whether the sum is only rounded, to a float of 16 bits or more or to int32."""
+    """Returns whether the options ask for nothing after the product but rounding it.
+
+    That means no activation, no amax, and an output that is neither quantized nor FP8. `x` is the
+    operator's input, whose dtype is the output's default.
+    """
     if options.activation or options.amax or options.out_scheme is not None:
         return False
     return _requested_dtype(options, x) not in FP8_OUTPUTS
 
 
 def keeps_rows_apart(options: EpilogueOptions) -> bool:
-    """Returns whether each row of the output is quantized apart from the others.
+    """Returns whether no block of the output spans several rows, so that rows can be padded.
 
-    A tile would mix rows, and so would depend on those that pad them.
+    It is false only for an `out_scheme` with 2-D blocks, whose scales would depend on the padding.
     """
     return options.out_scheme is None or len(options.out_scheme.block) < 2
 
 
 def sum_dtype(factors: Sequence[Operand], output_dtype: torch.dtype) -> torch.dtype:
-    """Returns what a product is kept in while torch finishes it."""
+    """Returns the dtype, float32 or float64, in which a product gets its bias and epilogue."""
     has_doubles = torch.float64 in (compute_dtype(factors), output_dtype)
     # float64 holds the sums of int8 exactly.
     return torch.float64 if has_doubles or output_dtype == torch.int32 else torch.float32

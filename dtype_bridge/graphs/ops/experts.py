@@ -23,13 +23,14 @@ class ExpertRows(NamedTuple):
 def expert_ends(offsets: Tensor, rows: int) -> Tensor:
     """Returns where each expert's rows end, as int32.
 
-    Offsets on a GPU are not checked, so these are made to lie within `rows` and never to fall.
+    Offsets on a GPU are not checked, so these are made to lie within `rows` and never to fall:
+    [3, 2, 9] for 5 rows gives [3, 3, 5].
     """
     return offsets.clamp(0, rows).cummax(0).values.int()
 
 
 def expert_edges(offsets: Tensor, rows: int) -> Tensor:
-    """Returns 0, and then where each expert ends."""
+    """Returns 0, and then where each expert ends. Expert e has the rows edges[e]:edges[e + 1]."""
     return functional.pad(expert_ends(offsets, rows), (1, 0))
 
 
@@ -51,7 +52,10 @@ def places_on_tiles(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 
 
 def tiled_height(rows: int, experts: int) -> int:
-    """Returns a number of rows that is enough for `places_on_tiles`, whatever the offsets are."""
+    """Returns how many rows suffice once each expert's rows start on a new 128-row tile.
+
+    It is an upper bound for any offsets, so they need not be read from the device.
+    """
     partial_tiles = min(experts, rows)  # Each expert that has rows may leave a tile part empty.
     return (ceil_div(rows, _TILE_ROWS) + partial_tiles) * _TILE_ROWS
 
@@ -63,7 +67,11 @@ def expert_of_each_row(offsets: Tensor, rows: int) -> Tensor:
 
 
 def zero_unrouted_rows(y: Tensor, ends: Tensor) -> Tensor:
-    """Clears the rows past the last expert's, which kernels leave unwritten or give to it."""
+    """Zeroes, in place, the rows of y [rows, out] that no expert takes, and returns y.
+
+    `ends` has the row at which each expert ends. A kernel leaves the rows after the last end
+    unwritten, or computes them with the last expert.
+    """
     row = torch.arange(len(y), device=y.device)
     return y.masked_fill_(row[:, None] >= ends[-1], 0)
 

@@ -60,15 +60,22 @@ class GatedLinear(ProductOperator[Epilogue, GatedOperands]):
         return self.finish(options, gated, operands)
 
     def row_operands(self, options: Epilogue, operands: GatedOperands) -> tuple[int, ...]:
-        """Returns the place of x, or none if the rows of x or of the output cannot be padded."""
+        """Returns the indexes of the operands whose rows may be padded: that of x, or none.
+
+        There are none if x or the output is quantized in a way that does not allow added rows.
+        """
         x, *_ = operands
         are_rows_apart = buckets.is_matrix_of_rows(x) and epilogue.keeps_rows_apart(options)
         return (_X,) if are_rows_apart else ()
 
     def parts(self, options: Epilogue, operands: GatedOperands) -> Iterator[Part]:
-        """Yields tiles of the output, each within one entry of the batch."""
+        """Yields a few tiles of the output, each with the slices of the operands that give it.
+
+        Each lies within one entry of the batch. A new kernel is checked on these tiles.
+        """
         x, gate, *_ = operands
-        axes = leading_axes(x.shape, places=[_X])
+        axes = leading_axes(x.shape, places=[_X])  # The batch and the rows, which slice x.
+        # The output's columns slice axis 0 of both weights.
         columns = OutputAxis(gate.shape[0], width=TILE, operand_axes={_GATE: 0, _UP: 0})
         return parts_along(options, operands, [*axes, columns], across=len(axes))
 

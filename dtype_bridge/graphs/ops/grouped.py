@@ -52,7 +52,10 @@ _traced_outer_products = define(
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
-    """Returns `_outer_products`, through a torch operator if the offsets cannot be read."""
+    """Returns the gradient of the experts' weights, [experts, out, in], from that of the output.
+
+    That takes a loop over the offsets. Where they cannot be read, a torch operator hides the loop.
+    """
     # A subclass of Tensor may be a tracer's fake.
     lacks_values = torch.compiler.is_compiling() or type(grad) is not Tensor or grad.is_meta
     if lacks_values:
@@ -206,7 +209,10 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         return self.finish(options, sums, operands)
 
     def row_operands(self, options: Epilogue, operands: GroupedOperands) -> tuple[int, ...]:
-        """Returns the place of x, or none if x is quantized so that its rows cannot be padded."""
+        """Returns the indexes of the operands whose rows may be padded: that of x, or none.
+
+        There are none if x is quantized in a way that does not allow added rows.
+        """
         return (0,) if buckets.is_matrix_of_rows(operands[0]) else ()
 
     def gradients(

@@ -59,9 +59,11 @@ def _broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 
 def _axes_along(output_axis: int, size: int, operands: Sequence[_AlignedOperand]) -> dict[int, int]:
-    """Returns {place: axis} for the operands that are sliced with an output axis of this size.
+    """Returns which axis of which operand to slice, when the output is sliced on `output_axis`.
 
-    An operand that lacks the axis, or is broadcast along it, is left out.
+    `size` is the output's along that axis. The result maps an operand's index to its own axis, and
+    leaves out one that lacks the axis or is broadcast along it. For a [M, K] @ b [K, N], the
+    output's axis 1 gives {_B: 1}.
     """
     axis_by_place = {}
     for operand in operands:
@@ -138,7 +140,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
             )
         return outputs
 
-    def _weight(self, b: Operand) -> Operand | None:
+    def _as_linear_weight(self, b: Operand) -> Operand | None:
         """Returns the second operand as [N, K], or None unless it is one matrix."""
         if self.transposes_b:
             return b
@@ -150,7 +152,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
     def products(self, options: Epilogue, operands: MatmulOperands) -> list[Product]:
         """Returns the one product with a weight, or none if b is a vector or a batch."""
         a, b, bias, *_ = operands
-        w = self._weight(b)
+        w = self._as_linear_weight(b)
         if w is None:
             return []
         # The product adds the bias itself only if nothing but rounding follows.
@@ -175,7 +177,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
     ) -> list[Operand]:
         """Returns the output and any amax. `multiply` adds the bias, if nothing else follows."""
         a, b, bias, residual, out_scale = operands
-        w = self._weight(b)  # b as [N, K].
+        w = self._as_linear_weight(b)  # b as [N, K].
         if w is None:  # b is a vector or a batch, which torch multiplies.
             sums = values_of(a, arithmetic.dtype) @ values_of(b, arithmetic.dtype)
             return self.finish(options, sums, operands)
@@ -193,11 +195,12 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         return self.finish(options, sums, operands)
 
     def row_operands(self, options: Epilogue, operands: MatmulOperands) -> tuple[int, ...]:
-        """Returns the places of a and any residual, or none if their rows cannot be padded."""
+        """Returns the indexes of a and any residual, or () if their rows cannot be padded."""
         a, b, bias, residual, _ = operands
-        # A bias such as [M, N] would no longer fit, once a is made a matrix and padded.
         bias_spans_rows = bias is not None and (bias.dim() > 2 or math.prod(bias.shape[:-1]) > 1)
-        if b.ndim != 2 or bias_spans_rows:
+        if b.ndim != 2:  # Padding flattens a to [rows, K], which is done only if b is one matrix.
+            return ()
+        if bias_spans_rows:  # A bias such as [M, N] would no longer fit the padded rows.
             return ()
         # Nor can rows be padded if a, or the output, is quantized in a way that padding upsets.
         if not buckets.is_matrix_of_rows(a) or not epilogue.keeps_rows_apart(options):

@@ -115,7 +115,7 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
         """Returns the norm, computed in float32 or wider, and with a residual, the total too."""
         x, weight, bias, residual, out_scale = operands
         out_dtype = x.dtype
-        if options.out_dtype:
+        if options.out_dtype:  # It is a name, which `outputs` checks and turns into a dtype.
             out_dtype = self.outputs(options, operands)[0].dtype
         # The total is rounded to the dtype of x before it is normalized, as it is also returned.
         total = x if residual is None else (x + residual).contiguous()
@@ -130,9 +130,11 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
         return [result] if residual is None else [result, total]
 
     def row_operands(self, options: NormOptions, operands: NormOperands) -> tuple[int, ...]:
+        """Returns the indexes of the operands whose rows may be padded: x and any residual."""
         return (_X,) if operands[_RESIDUAL] is None else (_X, _RESIDUAL)
 
     def padded(self, options: NormOptions, operands: NormOperands) -> NormOperands:
+        """Pads the rows of x and any residual to the next size that a kernel is built for."""
         return buckets.all_with_rows(operands, self.row_operands(options, operands))
 
     def fixed_sizes(self, operands: NormOperands) -> list[tuple[int, ...]]:
@@ -141,7 +143,10 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
         return [tuple(x.shape[-1:])]
 
     def parts(self, options: NormOptions, operands: NormOperands) -> Iterator[Part]:
-        """Yields runs of whole rows."""
+        """Yields a few ranges of whole rows of the output, each with the operands that give it.
+
+        A new kernel is checked on these. A row is never cut, since its norm needs all of it.
+        """
         x, *_ = operands
         axes = leading_axes(x.shape, places=self.row_operands(options, operands))
         whole_row = OutputAxis(x.shape[-1], width=x.shape[-1], operand_axes={})

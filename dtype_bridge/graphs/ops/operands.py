@@ -61,7 +61,10 @@ def compute_dtype(factors: Sequence[Operand]) -> torch.dtype:
 
 
 def accumulator(factors: Sequence[Operand]) -> torch.dtype:
-    """Returns the dtype of the reference's sums. float64 holds those of int8 exactly."""
+    """Returns the dtype in which the reference multiplies these operands: float32 or float64.
+
+    It is float64 for operands of float64, and for a plain int8 input, whose sums it holds exactly.
+    """
     needs_doubles = compute_dtype(factors) == torch.float64 or factors[0].dtype == torch.int8
     return torch.float64 if needs_doubles else torch.float32
 

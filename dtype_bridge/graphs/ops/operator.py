@@ -73,11 +73,14 @@ class Operator(Generic[OptionsT, OperandsT]):
         raise NotImplementedError
 
     def parts(self, options: OptionsT, operands: OperandsT) -> Iterator[Part]:
-        """Yields a sample of the first output, for the first-use check."""
+        """Yields a few small regions of the first output, each with the operands that give it.
+
+        The first-use check compares only these with the reference, to keep it cheap.
+        """
         raise NotImplementedError
 
     def products(self, options: OptionsT, operands: OperandsT) -> list[Product]:
-        """Returns the products that `compute` asks of `arithmetic.multiply`."""
+        """Returns each x @ w^T that `compute` leaves to a back end's `arithmetic.multiply`."""
         return []
 
     def is_bare(self, options: OptionsT, operands: OperandsT) -> bool:
@@ -85,12 +88,12 @@ class Operator(Generic[OptionsT, OperandsT]):
         return False
 
     def factors(self, operands: OperandsT) -> list[Operand]:
-        """Returns the operands that are multiplied."""
+        """Returns the operands that are multiplied: the input, and then the weights."""
         weights = [operands[self.operand_names.index(name)] for name in self.weight_names]
         return [operands[0], *typing.cast(list[Operand], weights)]
 
     def depth(self, options: OptionsT, operands: OperandsT) -> int:
-        """Returns how many terms each sum has."""
+        """Returns how many terms are summed for each value of the output: K, for a matmul."""
         return int(operands[0].shape[-1])
 
     def check_types(self, operands: OperandsT) -> None:
@@ -103,10 +106,13 @@ class Operator(Generic[OptionsT, OperandsT]):
                 check_tensor(operand, name)
 
     def check_values(self, options: OptionsT, operands: OperandsT) -> None:
-        """Checks operands whose values can be wrong. It runs on the CPU alone, at every call."""
+        """Raises ArgumentError for invalid values in an operand, such as falling offsets.
+
+        It runs at every call on CPU tensors, and never on others, where reading them would wait.
+        """
 
     def row_operands(self, options: OptionsT, operands: OperandsT) -> tuple[int, ...]:
-        """Returns the places of the operands [..., width] whose rows are the output's.
+        """Returns the indexes of the operands [..., width] that have a row for each output row.
 
         For `linear` with a residual, they are those of x and the residual. The tuple is empty if
         rows cannot be added or cut off without changing the other rows of the output.
@@ -114,23 +120,29 @@ class Operator(Generic[OptionsT, OperandsT]):
         return ()
 
     def padded(self, options: OptionsT, operands: OperandsT) -> OperandsT:
-        """Returns the operands at the sizes that kernels are built for, so that few serve all."""
+        """Returns the operands padded to rounded-up sizes, so that many sizes share one kernel."""
         raise NotImplementedError
 
     def trimmed(self, result: Operand, output: Output) -> Operand:
-        """Turns a result of the `padded` operands into that of the operands themselves."""
+        """Cuts the padding off a result of `padded` operands. `output` has its unpadded shape."""
         raise NotImplementedError
 
     def fixed_sizes(self, operands: OperandsT) -> list[tuple[int, ...]]:
-        """Returns the sizes that stay the same from one call of a layer to the next."""
+        """Returns the sizes that all calls of one layer share: by default, its weights' shapes."""
         return [tuple(weight.shape) for weight in self.factors(operands)[1:]]
 
     def probe_operand(self, name: str, operands: OperandsT, device: torch.device) -> Tensor | None:
-        """Returns a value for the first-use check, if this operand cannot be random."""
+        """Returns the first-use check's value for the operand `name`, or None if it may be random.
+
+        Offsets, for example, have to be valid.
+        """
         return None
 
     def fill_unused_with_nan(self, operands: OperandsT) -> None:
-        """Fills what a kernel must not use of the first-use check's operands with NaN."""
+        """Writes NaN where a kernel must not look, such as past the end of a cached sequence.
+
+        The first-use check does this to its own operands, to catch a kernel that uses those values.
+        """
 
     def tolerance(self, options: OptionsT, operands: OperandsT) -> float:
         """Returns the relative error that this operator's own roundings may add."""

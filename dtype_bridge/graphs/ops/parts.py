@@ -51,17 +51,20 @@ def leading_axes(shape: Sequence[int], places: Sequence[int]) -> list[OutputAxis
 
 
 def windows(size: int, width: int) -> tuple[slice, slice, slice]:
-    """Returns the first, middle and last run of `width` indexes."""
+    """Returns slices of `width` indexes at the start, middle and end of an axis of this size.
+
+    A size of 10 and a width of 4 give 0:4, 3:7 and 6:10.
+    """
     width = min(width, size)
     last_start = size - width
     middle_start = last_start // 2
     return slice(0, width), slice(middle_start, middle_start + width), slice(last_start, size)
 
 
-def _covering_run(q: QuantizedTensor, axis: int, run: slice) -> slice:
-    """Returns a run of indexes along an axis, widened to whole blocks and whole bytes of codes.
+def _widened_to_whole_blocks(q: QuantizedTensor, axis: int, run: slice) -> slice:
+    """Returns the slice `run` of an axis of q, widened to whole blocks and whole bytes of codes.
 
-    With blocks of 32, the run 40:70 becomes 32:96.
+    With blocks of 32, the slice 40:70 becomes 32:96.
     """
     # How many values share a scale along this axis. -1 is all, and allows a cut anywhere.
     block_size = max(shapes.block_extents_of(q)[axis], 1)
@@ -82,7 +85,7 @@ def cut(operand: Operand, runs: Mapping[int, slice]) -> Tensor:
     slices_left = dict(runs)  # What is still to be cut from `operand`, after any narrowing.
     if isinstance(operand, QuantizedTensor):
         for axis, run in runs.items():
-            covering = _covering_run(operand, axis, run)
+            covering = _widened_to_whole_blocks(operand, axis, run)
             operand = slicing.sliced(operand, axis, covering.start, covering.stop)
             slices_left[axis] = slice(run.start - covering.start, run.stop - covering.start)
         operand = operand.dequantize(torch.float32)
@@ -108,10 +111,14 @@ def _regions(axes: Sequence[OutputAxis], across: int) -> list[tuple[slice, ...]]
     return regions
 
 
-def _runs_of_operand(
+def _slices_of_operand(
     place: int, axes: Sequence[OutputAxis], region: Sequence[slice]
 ) -> dict[int, slice]:
-    """Returns, for the operand at `place`, the region's slice of each axis that they share."""
+    """Returns {axis: slice}: how to slice the operand at index `place` to get a result's region.
+
+    `axes` and `region` have an entry for each axis of the result. An axis of the operand that
+    matches none of them, such as the one that is summed, is left out, and so stays whole.
+    """
     runs = {}
     for axis, run in zip(axes, region, strict=True):
         if place in axis.operand_axes:
@@ -129,7 +136,7 @@ def parts_along(
     """
     for region in _regions(axes, across):
         pieces = [
-            None if x is None else cut(x, _runs_of_operand(place, axes, region))
+            None if x is None else cut(x, _slices_of_operand(place, axes, region))
             for place, x in enumerate(operands)
         ]
         yield Part(options, tuple(pieces), region)
