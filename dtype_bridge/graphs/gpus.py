@@ -53,7 +53,7 @@ _ABILITIES = {
 
 @functools.cache
 def _abilities_at(capability: int) -> frozenset[Ability]:
-    """Returns the abilities of the last row that this compute capability reaches."""
+    """Returns what a GPU of this compute capability can do: 860 takes the table's row for 800."""
     row = max(least for least in _ABILITIES if least <= capability)
     return frozenset(Ability[name] for name in _ABILITIES[row].split())
 
@@ -248,7 +248,11 @@ def target_for_device(device: torch.device, tf32_switch: tuple[str, str]) -> Tar
 
 
 def target_for(gpu: object, tf32_switch: tuple[str, str]) -> Target:
-    """Returns the target for a user's `gpu`: a name, a description, or None for the current one."""
+    """Returns the target for a user's `gpu`: a name, a description, or None for the current one.
+
+    A named or described GPU need not be present, so its target has no device. `tf32_switch` names
+    the torch setting that says whether TF32 is allowed, such as ("cuda", "matmul").
+    """
     if gpu is not None:
         return Target(find_gpu(gpu), None, Settings(*current_settings(tf32_switch)))
     if not is_gpu_present():

@@ -52,7 +52,7 @@ def _shape_and_type(x: Operand | None) -> tuple[object, ...]:
     return tuple(x.shape), x.dtype
 
 
-def _by_name(
+def _arguments_by_name(
     names: Sequence[str], positional: Sequence[object], named: Mapping[str, object]
 ) -> dict[str, object]:
     """Returns a call's arguments by name, or raises if they do not fit the operator's `names`."""
@@ -96,7 +96,7 @@ class Graph:
         """
         operator = self._problem.operator
         names = operator.operand_names
-        given = _by_name(names, positional, named)
+        given = _arguments_by_name(names, positional, named)
         # A number given as `out_scale` becomes a tensor on the first operand's device.
         first_operand = given.get(names[0])
         given["out_scale"] = as_scale(given.get("out_scale"), first_operand)
@@ -150,7 +150,7 @@ class Graph:
         description = self._best_description(target.nvidia_gpu)
         if description is None:
             raise UnsupportedGraphError(selection.no_kernel(self._problem, target, "cudnn"))
-        if self._policy.strict and description.upcast:
+        if self._policy.strict and description.upcast:  # Upcast.NONE is 0.
             raise UnsupportedGraphError(description.reason)
         return library.to_pygraph(description, target)
 
@@ -200,7 +200,9 @@ class Graph:
         return cost_of(call)
 
     def _problems_up_to(self, max_rows: int) -> list[Problem]:
-        """Returns the problem at each bucket of rows up to that of `max_rows`: 1, 4, 8 for 5.
+        """Returns this problem at each number of rows that a kernel is built for, to `max_rows`.
+
+        Sizes are rounded up, so `max_rows=5` gives the problems with 1, 4 and 8 rows.
 
         Raises ArgumentError if `max_rows` is out of range, or if the problem's rows cannot vary.
         """

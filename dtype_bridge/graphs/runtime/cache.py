@@ -66,7 +66,7 @@ CACHE = Cache()
 
 
 def cache_info() -> CacheInfo:
-    """Where the kernel cache is, how much it holds, and how often it has spared a compile."""
+    """Returns where the kernel cache is, how much it holds, and how many compiles it has spared."""
     sizes = disk.sizes()
     return CacheInfo(
         folder=disk.root(),

@@ -40,7 +40,7 @@ def directly_writable(out: Operand | None, operands: Operands) -> Tensor | None:
     """
     if not isinstance(out, Tensor) or type(out) not in PLAIN_TENSORS:
         return None
-    if not out.is_contiguous() or out.is_neg() or out.data_ptr() % ALIGNMENT:
+    if not out.is_contiguous() or out.is_neg() or out.data_ptr() % ALIGNMENT != 0:
         return None
     storages = [data_of(x).untyped_storage() for x in operands if x is not None]
     shares_memory = any(storage is out.untyped_storage() for storage in storages)
@@ -105,7 +105,7 @@ def _results_in(out: Operand, call: Call) -> list[Operand]:
 
 
 def dispatch(call: Call) -> Any:
-    """Runs a call, and returns its one result, or a tuple if it has several. See `Result`."""
+    """Runs a call, and returns its output, or a tuple if it has more, such as (output, amax)."""
     if call.route is not None and not isinstance(call.route, str):
         raise ArgumentError(f"route is a name or None, not {call.route!r:.80}.")
     results = _results(call) if call.out is None else _results_in(call.out, call)

@@ -117,7 +117,10 @@ def completed(operator: AnyOperator, operands: Operands) -> Operands:
 
 
 def unflatten_options(operator: AnyOperator, values: Sequence[object]) -> Any:
-    """Returns the operator's options. Those after the last value have their defaults."""
+    """Returns the operator's options as its NamedTuple, from a flat value for each in order.
+
+    There may be fewer values than options. The remaining options then have their defaults.
+    """
     annotations = option_types(operator).values()
     return operator.options_type(*map(_unflatten_option, annotations, values))
 
@@ -129,7 +132,7 @@ def option_types(operator: AnyOperator) -> dict[str, Any]:
 
 
 def flatten_option(value: object) -> object:
-    """Returns an option as a value that a schema can hold."""
+    """Returns an option as a torch operator takes it: a Scheme or tuple as a list of integers."""
     if isinstance(value, Scheme):
         return scheme_to_numbers(value)
     if isinstance(value, tuple):

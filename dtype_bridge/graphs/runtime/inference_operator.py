@@ -63,7 +63,10 @@ def blank_result(output: Output, device: torch.device) -> Operand:
 
 
 def _call_of(tensors: list[Tensor], sizes: list[int], text: str) -> Call:
-    """Returns the Call that these arguments of the inference operator stand for."""
+    """Rebuilds a Call, with its options and quantized operands, from the operator's arguments.
+
+    `text` is the JSON of the call's constants, and `sizes` has the shapes of quantized operands.
+    """
     operator, facts, route, strict, values = from_text(text)
     operands, _ = unflatten_operands(FlatOperands(tensors, facts, sizes))
     return Call(operator, unflatten_options(operator, values), operands, route, strict)
@@ -94,7 +97,7 @@ def _run(tensors: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
 
 
 def _fake(tensors: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
-    """Returns leaves with the shapes, strides and dtypes that `_run` would give."""
+    """Returns, for tracers, tensors with the shapes, strides and dtypes that `_run` would give."""
     operator, options, operands, *_ = _call_of(tensors, sizes, text)
     outputs = checked_outputs(operator, options, operands)
     return all_leaves([blank_result(output, operands[0].device) for output in outputs])

@@ -22,7 +22,10 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 
 
 def all_leaves(operands: Sequence[Operand | None]) -> list[Tensor]:
-    """Returns the tensors of these operands or results, in order."""
+    """Returns the plain tensors of these operands or results, in order, and skips each None.
+
+    A QuantizedTensor gives its codes, its scales and any zero points.
+    """
     leaves = []
     for x in operands:
         if isinstance(x, QuantizedTensor):
@@ -33,7 +36,7 @@ def all_leaves(operands: Sequence[Operand | None]) -> list[Tensor]:
 
 
 def settings_key(operator: AnyOperator, is_cuda: bool) -> Hashable:
-    """Returns those of torch's settings that the choice of a kernel depends on."""
+    """Returns torch's (tf32, deterministic) settings for a cache key, or None off CUDA."""
     return gpus.current_settings(operator.tf32_switch) if is_cuda else None
 
 

@@ -61,8 +61,8 @@ def _arithmetic_error(problem: Problem, tf32: bool) -> float:
 def _result_rounding_error(problem: Problem) -> float:
     """Returns the relative error that rounding the result to its type may add.
 
-    A part of the reference is quantized under its own scales, so it does not round as the whole
-    result does.
+    The reference rounds too, but may round the other way: it is computed in small regions, and
+    quantizes each under scales of its own.
     """
     output = problem.outputs[0]
     result_format = format_of(output.scheme.element if output.scheme else output.dtype)
@@ -79,7 +79,7 @@ def tolerance(problem: Problem, tf32: bool) -> float:
     return _arithmetic_error(problem, tf32) + _result_rounding_error(problem) + operator_error
 
 
-def _check_form(problem: Problem, results: list[Operand]) -> None:
+def _check_shapes_and_types(problem: Problem, results: list[Operand]) -> None:
     """Checks the number, shapes and types of the results."""
     actual = [(tuple(y.shape), y.dtype, getattr(y, "scheme", None)) for y in results]
     expected = [(output.shape, output.dtype, output.scheme) for output in problem.outputs]
@@ -114,7 +114,11 @@ def _check_amax(y: Operand, amax: Tensor, allowed: float) -> None:
 
 
 def _check_total(total: Tensor, problem: Problem, operands: Operands, allowed: float) -> None:
-    """Checks a norm's second result, the total of its input and its residual."""
+    """Raises _WrongResultError unless `total`, a norm's second result, is x + residual.
+
+    `allowed` is the relative error that rounding explains.
+    """
+    # `summands` has the indexes of x and the residual among the operands.
     summands = [operands[place] for place in problem.operator.summands]
     expected = sum(values_of(x, torch.float32) for x in summands if x is not None)
     assert isinstance(expected, Tensor)
@@ -210,7 +214,7 @@ def _run_and_sample(run: RunOnce, problem: Problem, operands: Operands, allowed:
     a wrong second result, which is a norm's total or an amax.
     """
     results = run(operands)
-    _check_form(problem, results)
+    _check_shapes_and_types(problem, results)
     y, *others = results
     comparison = _concatenated(_compare_parts(problem, operands, y))
     if others:
@@ -225,7 +229,10 @@ def _run_and_sample(run: RunOnce, problem: Problem, operands: Operands, allowed:
 def fault_on_seeded_operands(
     run: RunOnce, problem: Problem, device: torch.device, tf32: bool
 ) -> str | None:
-    """Returns what is wrong with a kernel, or None if it passes. It waits for the device."""
+    """Runs a kernel on random operands. Returns what is wrong with it, or None if it passes.
+
+    The operands have the problem's types, shapes and strides. This waits for the device.
+    """
     allowed = tolerance(problem, tf32)
     # A tiny output is computed from several seeds, until there are enough values to judge.
     rounds = math.ceil(_FEWEST_VALUES / math.prod(problem.outputs[0].shape))
@@ -246,8 +253,9 @@ def fault_on_own_operands(
 ) -> str | None:
     """Returns what is wrong with a kernel on the caller's operands, or None if it passes.
 
-    It is for when seeded operands do not fit in memory. It raises torch.OutOfMemoryError if the
-    reference has a NaN or is all zeros, since that proves nothing, and lack of memory is the cause.
+    It is the fallback for when random operands do not fit in memory. If the reference has a NaN or
+    is all zeros, the comparison proves nothing. This then raises torch.OutOfMemoryError, since it
+    is the lack of memory that leaves the kernel unchecked.
     """
     allowed = tolerance(problem, tf32)
     with torch.no_grad(), torch.autocast(operands[0].device.type, enabled=False):

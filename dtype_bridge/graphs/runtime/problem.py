@@ -22,7 +22,10 @@ ALIGNMENT = 16  # In bytes. cuDNN assumes it of every buffer, and does not look.
 
 
 def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Returns how many elements of memory a tensor reaches over."""
+    """Returns how many elements of memory lie from a tensor's first to its last, with any gaps.
+
+    The shape [2, 3] with strides [4, 1] gives 7.
+    """
     axes = zip(shape, strides, strict=True)
     last_offset = sum(max(size - 1, 0) * stride for size, stride in axes)
     return last_offset + 1
@@ -76,7 +79,7 @@ def _plain_spec(x: Tensor) -> PlainOperandSpec:
 
 
 def spec_of(x: Operand) -> OperandSpec:
-    """Returns all that a kernel depends on in an operand."""
+    """Returns an operand's type, shape, strides and alignment: all that a kernel depends on."""
     if not isinstance(x, QuantizedTensor):
         return _plain_spec(x)
     return QuantizedOperandSpec(
@@ -97,7 +100,10 @@ def summary(x: Operand | None) -> str:
 
 
 def checked_outputs(operator: AnyOperator, options: object, operands: Operands) -> list[Output]:
-    """Checks that the operands are on one device, and returns the operator's outputs."""
+    """Returns the shape and type of each result, without computing it.
+
+    Raises ArgumentError if the operands are on several devices, or do not fit each other.
+    """
     device = operands[0].device
     for name, operand in zip(operator.operand_names, operands, strict=True):
         if operand is not None and operand.device != device:
@@ -139,7 +145,7 @@ class Problem:
         return Problem.of(self.operator, self.options, operands)
 
     def resized_to_rows(self, rows: int) -> "Problem":
-        """Returns the same problem with its row operands as matrices of so many rows."""
+        """Returns the problem for an input of [rows, width], with any residual resized to match."""
         return self.with_operands(buckets.all_with_rows(self.samples, self.row_operands, rows))
 
     @_cached

@@ -92,7 +92,11 @@ ROUTES: list[Route] = []
 
 
 def computed_with(arithmetic_for: Callable[[Problem], Arithmetic]) -> Callable[[Problem], Run]:
-    """Returns `prepare` for a route that supplies the products, and leaves the rest to torch."""
+    """Returns a Kernel's `prepare`, for a back end that supplies only the matrix products.
+
+    `arithmetic_for(problem)` says how that back end multiplies. The function that `prepare` returns
+    does the rest of the operator in torch operations, and ignores `out`.
+    """
 
     def prepare(problem: Problem) -> Run:
         compute = problem.operator.compute
@@ -104,7 +108,10 @@ def computed_with(arithmetic_for: Callable[[Problem], Arithmetic]) -> Callable[[
 
 
 def fusion_of(problem: Problem) -> Fusion:
-    """Returns how much of the problem a kernel does that computes only a product and its bias."""
+    """Returns the Fusion of a kernel that computes only a product and its bias.
+
+    That is WHOLE if the problem asks for no more, and PRODUCTS if torch has to finish it.
+    """
     is_bare = problem.operator.is_bare(problem.options, problem.samples)
     return Fusion.WHOLE if is_bare else Fusion.PRODUCTS
 

@@ -47,7 +47,7 @@ def _unexpanded(x: Tensor) -> Tensor:
     return x.as_strided(shape, x.stride())
 
 
-def _zero_padding(data: Tensor, sample: QuantizedTensor) -> None:
+def _clear_padding_codes(data: Tensor, sample: QuantizedTensor) -> None:
     """Clears, in place, the unused codes at the end of each packed row of `data`.
 
     A pack is the fewest codes that fill whole bytes. A row of five 4-bit codes takes three packs of
@@ -92,7 +92,7 @@ def _random_quantized(
     code_deviation = (element.max - element.min) / 8  # Codes saturate at four standard deviations.
     code_pattern = encode(noise * code_deviation + middle_code, element.name)
     data = _filled_like(sample.data, pack(code_pattern, element.bits), device)
-    _zero_padding(data, sample)
+    _clear_padding_codes(data, sample)
 
     variation = (scale_noise / 2).exp2()  # Mostly from a half to two.
     # A code times its scale is then of about the magnitude that was asked for.
@@ -112,7 +112,7 @@ def _random_quantized(
     return sample._with(data=data, scale=scale, global_scale=global_scale, zero_point=zero_point)
 
 
-def _random(
+def _random_like(
     sample: Operand, magnitude: float, device: torch.device, generator: torch.Generator
 ) -> Operand:
     """Returns a random operand like the sample, with values of about this magnitude.
@@ -148,7 +148,8 @@ def _copied_like(sample: Operand, values: Tensor, device: torch.device) -> Tenso
     """Returns the values in a tensor with the dtype, strides and alignment of a plain sample."""
     assert isinstance(sample, Tensor)
     zero = values.new_zeros(1, dtype=sample.dtype)
-    return _filled_like(sample, zero, device).copy_(values)
+    zeros_like_sample = _filled_like(sample, zero, device)
+    return zeros_like_sample.copy_(values)
 
 
 def seeded_operands(problem: Problem, device: torch.device, seed: int = 0) -> Operands:
@@ -167,7 +168,7 @@ def seeded_operands(problem: Problem, device: torch.device, seed: int = 0) -> Op
             operands.append(_copied_like(sample, values, device))
         else:
             magnitude = weight_magnitude if name in operator.weight_names else 1
-            operands.append(_random(sample, magnitude, device, generator))
+            operands.append(_random_like(sample, magnitude, device, generator))
     # A kernel that uses the keys past the end of a sequence in a cache then gives NaN.
     operator.fill_unused_with_nan(tuple(operands))
     return typing.cast(Operands, tuple(operands))

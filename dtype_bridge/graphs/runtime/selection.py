@@ -127,9 +127,12 @@ def _rank(candidate: Candidate, has_many_rows: bool) -> tuple[int, ...]:
 def ranked_candidates(
     problem: Problem, target: Target, route_name: str | None
 ) -> list[RouteCandidate]:
-    """Returns the candidates of one route, or of all, for the problem's bucket, the best first."""
+    """Returns the methods that could run the problem at its rounded-up sizes, the best first.
+
+    They come from the route `route_name`, or from all routes if that is None. Nothing is compiled.
+    """
     allowed = _routes(route_name)
-    if problem.is_empty:  # No kernel runs, on any route.
+    if problem.is_empty:  # It needs no kernel, so torch takes it whichever route is named.
         allowed = _routes("torch")
     candidates = []
     for route in allowed:
@@ -265,16 +268,20 @@ class Search:
         return message
 
     def _known_choice(self) -> KernelChoice | None:
-        """Returns the kernel that the bucket has already, unless this search has dropped it."""
+        """Returns the kernel that this process has already chosen for these rounded-up sizes.
+
+        Returns None if there is none, or if it has failed during this search.
+        """
         choice = self._choice_cache.get(self._choice_key)
         return None if choice is None or choice.name in self.dropped else choice
 
     def built(
         self, candidates: list[RouteCandidate], each: int | None = None
     ) -> Iterator[KernelChoice]:
-        """Yields up to `each` kernels of every candidate, or all for None, but no dropped one.
+        """Builds the candidates' kernels one at a time, and yields those that have not failed.
 
-        A candidate that fails to build is passed over, and `dropped` gets the cause.
+        `each` limits how many are built of every candidate, and None is no limit. If building
+        raises, the rest of that candidate is skipped, and `self.dropped` records the cause.
         """
         for entry in candidates:
             try:
@@ -292,7 +299,10 @@ class Search:
         return "tuned", self.policy.route, self.problem.bucketed.key, _machine_key(self.target)
 
     def _tuned_choice(self, candidates: list[RouteCandidate]) -> Iterator[KernelChoice]:
-        """Yields the kernel that `tune` chose, if the disk names one that can still be built."""
+        """Yields the kernel that autotuning found fastest, whose name is in the disk cache.
+
+        It yields nothing if there is no such entry, or if `candidates` no longer build that kernel.
+        """
         if (stored := disk.read(self._tuning_key)) is None:
             return iter(())
         tuned_name = stored.header["name"]  # route/candidate/kernel
@@ -301,7 +311,7 @@ class Search:
         return itertools.islice(matches, 1)
 
     def passes_check(self, choice: KernelChoice) -> bool:
-        """Returns whether a kernel may be used. If not, `dropped` gets the cause."""
+        """Returns whether a kernel agrees with the reference. If not, `dropped` gets the cause."""
         if choice.candidate.is_proven:  # Our tests run it on this kind of device, so it is trusted.
             return True
         try:
@@ -409,7 +419,10 @@ class Search:
         self._warn_of_dropped(fastest)
 
     def _keep_tuned(self, fastest: KernelChoice, is_native: bool) -> None:
-        """Makes this process use a tuned kernel from now on: for strict calls only if native."""
+        """Makes this process use the fastest kernel for these sizes from now on.
+
+        Calls with strict=True get it too only if `is_native`, which says that it does not upcast.
+        """
         assert self.target.device is not None
         policies = [self.policy._replace(strict=False)]
         if is_native:

@@ -79,7 +79,10 @@ def _run_for_gradient(call: Call) -> Tensor:
 
 
 def _operands_of(operator: AnyOperator, flat: FlatOperands) -> Operands:
-    """Returns the operands from their flat form, with None for any that the program lacks."""
+    """Returns the operands from their flat form.
+
+    A program exported by an older version may lack the last operands. Those are None.
+    """
     operands, _ = unflatten_operands(flat)
     return completed(operator, operands)
 
@@ -249,7 +252,10 @@ def _in_torch_operations(call: Call) -> list[Operand]:
 
 
 def needs_no_autograd(tensors: Sequence[Tensor]) -> bool:
-    """Returns whether torch.compile traces a call that no gradient can pass through."""
+    """Returns whether torch.compile, not torch.export, is tracing, and no tensor wants a gradient.
+
+    The call can then use the cheaper inference operator, which has no backward pass.
+    """
     is_compiling = torch.compiler.is_compiling() and not is_exporting()
     return is_compiling and not any([wants_gradient(tensor) for tensor in tensors])
 
