@@ -85,7 +85,7 @@ class Binding:
             samples[tensor.name] = declared.allocated(tensor, _META)
         return samples
 
-    def _check(self, tensors: Mapping[str, Operand]) -> None:
+    def _check_inputs(self, tensors: Mapping[str, Operand]) -> None:
         """Raises unless the call gives exactly the graph's inputs, and none needs a gradient.
 
         Each operand also has to have the type, shape and layout that the graph was built for.
@@ -127,7 +127,8 @@ class Binding:
     def _scale_on(self, name: str, tensors: Mapping[str, Operand], device: torch.device) -> Tensor:
         """Returns an output's per-tensor scale on `device`: the declared one, or the call's."""
         scale: Operand | float = self._output_scales[name]
-        if _scale_argument(name) in self._scale_arguments:
+        is_given_at_each_call = _scale_argument(name) in self._scale_arguments
+        if is_given_at_each_call:  # The declared scale is only a meta tensor.
             scale = tensors[_scale_argument(name)]
         if isinstance(scale, float):
             return torch.full((), scale, dtype=torch.float32, device=device)
@@ -139,7 +140,7 @@ class Binding:
 
     def inputs(self, tensors: Mapping[str, Operand]) -> BoundInputs:
         """Checks a call's tensors, and returns a buffer for each input of the graph."""
-        self._check(tensors)
+        self._check_inputs(tensors)
         device = self._device_of(tensors)
         operands = [tensors[name] for name in self._operand_specs]
         output_scales = {
@@ -185,7 +186,7 @@ class Binding:
         """
         node = self._node_of_output[output]
         operand_port = _OPERAND_OF_RESULT.get(node.port_of(output), "q")
-        operand = node.inputs.get(operand_port)
+        operand = node.inputs.get(operand_port)  # None if the node is not attention.
         buffer = None if operand is None else inputs.buffers.get(operand.uid)
         if buffer is None or buffer.dim() != 3:
             return None
@@ -240,7 +241,7 @@ class Binding:
             # Any block scales are now part of that QuantizedTensor.
             results.pop(outputs.scales_name(name), None)
         for name, y in out.items():
-            _finish_given_output(y, used_scale=inputs.scales.get(name))
+            _update_scale_and_version(y, used_scale=inputs.scales.get(name))
         return results | dict(out)
 
 
@@ -253,7 +254,7 @@ def _output_scales(record: GraphRecord) -> dict[str, Tensor | float]:
     }
 
 
-def _finish_given_output(y: Operand, used_scale: Tensor | None) -> None:
+def _update_scale_and_version(y: Operand, used_scale: Tensor | None) -> None:
     """Updates a tensor from a call's `out`, once the graph has written to its memory.
 
     A QuantizedTensor gets `used_scale`, the per-tensor scale of this call, if there was one.

@@ -72,10 +72,13 @@ def _staged(
     return specs, staged_a, staged_b
 
 
-def _note_multiplication(
+def _record_multiplication(
     record: GraphRecord, multiplication: Multiplication, names: Sequence[str]
 ) -> None:
-    """Records how two operands are multiplied, unless an earlier product takes one another way."""
+    """Stores in `record` the method by which the two named operands are multiplied.
+
+    Raises if an earlier product uses either operand under another method.
+    """
     method_name = multiplication.method.name
     for name in names:
         if name in record.specs and record.methods.get(name) != method_name:
@@ -98,12 +101,14 @@ def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a"
     """
     record = open_record_of(graph)
     specs, staged_a, staged_b = _staged(record, a, b, names)
+    # Each side is an operand with the axis that is summed. The product's shape is (batch, M, N).
     left, right, product_shape = sides(MATMUL, staged_a, staged_b, names)
     ways_best_first = multiplications(left, [right], record.target.nvidia_gpu)
     multiplication = next(ways_best_first)
-    _note_multiplication(record, multiplication, names)
+    _record_multiplication(record, multiplication, names)
     record.specs = specs
 
+    # The product's nodes first go into `record.products`, our own description of the graph.
     products = Products(record.products, product_shape)
     result_name = products.multiply(multiplication.method, left, right)
     # This adds the description's new nodes to the graph, and their tensors to `record.values`.

@@ -31,25 +31,28 @@ class _BufferGeometry(NamedTuple):
     strides: list[int]
 
 
-def _layout(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+def _sizes_and_strides(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
     """Returns the size and stride of each axis whose stride matters: all but those of size 1."""
     return [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
 
 
 def packed_axis(tensor: GraphTensor) -> int:
-    """Returns the longest axis with unit stride, or if there is none, the longest of all."""
+    """Returns the axis along which 4-bit values share bytes, in a tensor with these strides.
+
+    That is the longest axis with unit stride, or if there is none, the longest of all.
+    """
     axes = range(len(tensor.shape))
     return max(axes, key=lambda axis: (tensor.strides[axis] == 1, tensor.shape[axis]))
 
 
 def overlaps_itself(tensor: GraphTensor) -> bool:
-    """Returns whether an axis's stride is less than the span of the axes with smaller strides.
+    """Returns whether the strides may put several values at one address, as a stride of 0 does.
 
-    An expanded tensor is an example: its stride of 0 puts several values at one address.
+    They count as such if an axis's stride is less than the span of the axes with smaller strides.
     """
     # In a ragged tensor, the offsets take the place of the first axis's stride.
     first_axis = 0 if tensor.ragged_offsets is None else 1
-    layout = _layout(tensor.shape[first_axis:], tensor.strides[first_axis:])
+    layout = _sizes_and_strides(tensor.shape[first_axis:], tensor.strides[first_axis:])
     span = 1  # In elements, of the axes seen so far.
     innermost_first = sorted(layout, key=operator.itemgetter(1))  # By stride.
     for size, stride in innermost_first:
@@ -76,7 +79,7 @@ def _as_tokens(tensor: GraphTensor, token_count: int) -> _BufferGeometry | None:
     )
 
 
-def _fits(tensor: GraphTensor, spec: TensorSpec, data: Tensor) -> bool:
+def _matches_declaration(tensor: GraphTensor, spec: TensorSpec, data: Tensor) -> bool:
     """Returns whether `data`, which `spec` describes, has the declared type and layout.
 
     A ragged tensor may also come as [tokens, heads, size].
@@ -87,14 +90,18 @@ def _fits(tensor: GraphTensor, spec: TensorSpec, data: Tensor) -> bool:
         return data.dtype == torch.uint8 and data.is_contiguous() and has_every_bit
     if spec.dtype != tensor.format.data_type:
         return False
-    given_layout = _layout(spec.shape, spec.strides)
-    is_as_declared = given_layout == _layout(tensor.shape, tensor.strides)
+    given_layout = _sizes_and_strides(spec.shape, spec.strides)
+    is_as_declared = given_layout == _sizes_and_strides(tensor.shape, tensor.strides)
     if tensor.reordering:  # Swizzled scales are bytes in a fixed order, so any shape will do.
         return (is_as_declared or data.is_contiguous()) and data.numel() == math.prod(tensor.shape)
-    if is_as_declared or not spec.shape:
-        return is_as_declared
+    if is_as_declared:
+        return True
+    if not spec.shape:  # A scalar has no axis that could count tokens.
+        return False
     as_tokens = _as_tokens(tensor, token_count=spec.shape[0])
-    return as_tokens is not None and given_layout == _layout(as_tokens.shape, as_tokens.strides)
+    if as_tokens is None:
+        return False
+    return given_layout == _sizes_and_strides(as_tokens.shape, as_tokens.strides)
 
 
 def checked(tensor: GraphTensor, given: Operand) -> Tensor:
@@ -110,7 +117,7 @@ def checked(tensor: GraphTensor, given: Operand) -> Tensor:
     axis = packed_axis(tensor) if data.dim() == len(tensor.shape) else None
     # The given type, shape and strides as cuDNN counts them, in values and not in bytes.
     spec = describe(given, packed_axis=axis)
-    if not _fits(tensor, spec, data):
+    if not _matches_declaration(tensor, spec, data):
         hint = " Its booleans come as uint8, eight to a byte." if tensor.has_packed_bits else ""
         raise ArgumentError(
             f"{tensor.name} was declared as {tensor.format.name}{list(tensor.shape)} with strides "

@@ -133,7 +133,9 @@ def fault_in(reference: Evaluation, buffers: Mapping[int, Tensor]) -> str | None
         is_defined = values.expected.isfinite()
         actual = values.written[is_defined]
         expected = values.expected[is_defined]
-        if torch.equal(actual, expected) or not expected.any():
+        if torch.equal(actual, expected):
+            continue
+        if not expected.any():  # A relative error would divide by zero.
             continue
         allowed_error = _allowed_error(reference.graph, values.output)
         mismatch = _mismatch(actual, expected, allowed_error)

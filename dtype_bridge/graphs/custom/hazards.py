@@ -19,7 +19,7 @@ _PRODUCTS = "MATMUL", "CONV_FPROP", "CONV_DGRAD", "CONV_WGRAD", "MOE_GROUPED_MAT
 _MOST_BRANCHES = 12
 
 
-def _check_tiles(node: GraphNode) -> None:
+def _check_swizzled_scale_dims(node: GraphNode) -> None:
     """Refuses a dequantize node whose swizzled scales are not declared with their padding."""
     codes = node.inputs["input"]
     scales = node.inputs["descale"]
@@ -45,7 +45,7 @@ def _check_not_empty(tensors: list[GraphTensor]) -> None:
             raise ArgumentError(f"{tensor.name} is empty, and cuDNN takes no empty tensor.")
 
 
-def _check_own_names(tensors: list[GraphTensor]) -> None:
+def _check_unique_names(tensors: list[GraphTensor]) -> None:
     """Refuses a missing or repeated name, since a call gives and gets its tensors by name."""
     names = [tensor.name for tensor in tensors]
     if "" in names or len(set(names)) < len(names):
@@ -77,8 +77,8 @@ def check_tensors(graph: CudnnGraph) -> None:
     _check_not_empty(tensors)
     for node in graph.nodes:
         if node.kind == "BLOCK_SCALE_DEQUANTIZE" and node.inputs["descale"].reordering:
-            _check_tiles(node)
-    _check_own_names(tensors)
+            _check_swizzled_scale_dims(node)
+    _check_unique_names(tensors)
     _check_outputs(graph.outputs)
 
 
@@ -149,7 +149,10 @@ def features_of(graph: CudnnGraph) -> frozenset[Feature]:
 
 
 def multiplied_types(graph: CudnnGraph) -> set[str]:
-    """Returns the formats that go into products as they are, with no block scales."""
+    """Returns the names of the formats of all inputs of matmuls, convolutions and experts.
+
+    An input that comes from a block-scale dequantize node is left out.
+    """
     factors: list[GraphTensor] = []
     for node in graph.nodes:
         if node.kind in _PRODUCTS:

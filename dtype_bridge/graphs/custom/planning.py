@@ -106,9 +106,10 @@ def _planned_once(pygraph: Any) -> Any:
 
 
 def best_kernel(pygraph: Any, record: GraphRecord) -> GraphKernel | None:
-    """Returns the first kernel, which the first call compiles, or None if there is none.
+    """Returns the graph's best kernel, or None if cuDNN has none.
 
-    It is None too if only the frontend's engines may take the graph, and the GPU is not present.
+    The first call compiles it, and keeps it in `record.kernel` for later ones. It is None too if
+    only the frontend's own engines may take the graph, since they need a GPU that is present.
     """
     read_once(pygraph, record)  # It marks a graph that is refused as planned.
     can_be_planned = compat.is_for_backend(pygraph) or record.target.is_real_gpu

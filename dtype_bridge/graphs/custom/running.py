@@ -37,7 +37,8 @@ _PASSED = "right"  # With a plan's key, this notes on the disk that it has passe
 def _launch(plan: ExecutionPlan, inputs: BoundInputs, outputs: Mapping[int, Tensor]) -> None:
     """Runs a plan on the inputs, which writes the `outputs` buffers."""
     workspace = launch.workspace_for(plan, inputs.device)
-    launch.execute(plan, {**inputs.buffers, **outputs}, workspace, {})
+    no_shape_overrides: dict[str, object] = {}  # The graph has fixed sizes.
+    launch.execute(plan, {**inputs.buffers, **outputs}, workspace, no_shape_overrides)
 
 
 class _CompiledGraph:
@@ -57,7 +58,7 @@ class _CompiledGraph:
             raise UnsupportedGraphError(planning.without_kernel(self._pygraph, self._record).reason)
         return kernel.plan
 
-    def _loaded(self, plan: ExecutionPlan, target: Target) -> ExecutionPlan:
+    def _loaded_on_device(self, plan: ExecutionPlan, target: Target) -> ExecutionPlan:
         """Returns the plan, ready to run on `target`, the device of a call's tensors.
 
         If the graph was made for another device, the serialized plan is loaded onto this one.
@@ -74,21 +75,20 @@ class _CompiledGraph:
             )
         return plan._replace(execute=loaded_graph.execute)
 
-    def _first_right_plan(
+    def _first_correct_plan(
         self, reference: Evaluation, inputs: BoundInputs, target: Target
     ) -> ExecutionPlan:
-        """Returns the first plan that agrees with the reference, and notes that on the disk.
+        """Returns the first plan that agrees with the reference, and records its pass on disk.
 
-        Warns if a better one has failed, and raises if none agrees.
-
-        It runs at most `_MOST_KERNELS` plans on `inputs`, best first, on the device `target`.
+        It runs at most `_MOST_KERNELS` plans on `inputs`, best first, on the device `target`. It
+        warns if a better one has failed, and raises if none agrees.
         """
         faults: list[str] = []
         kernels = planning.kernels(self._pygraph, self._record)
         for kernel in itertools.islice(kernels, _MOST_KERNELS):
-            plan = self._loaded(kernel.plan, target)
+            plan = self._loaded_on_device(kernel.plan, target)
             # The trial writes to new buffers, and leaves the caller's `out` alone.
-            outputs = self.binding.output_buffers(inputs, {})
+            outputs = self.binding.output_buffers(inputs, out={})
             _launch(plan, inputs, outputs)
             fault = first_use.fault_in(reference, outputs)
             if fault is None:
@@ -107,7 +107,7 @@ class _CompiledGraph:
         try:
             return Evaluation(self._graph, inputs.buffers, inputs.device)
         except UnsupportedGraphError:
-            return None  # The docs list what it does not cover.
+            return None  # The graph has something that the reference lacks, such as dropout.
         except torch.OutOfMemoryError:
             warnings.warn(
                 "There is no memory to check this graph's kernel.", RuntimeWarning, stacklevel=4
@@ -122,7 +122,7 @@ class _CompiledGraph:
         comparison would prove nothing, so the plan is neither checked nor kept. Raises during the
         capture of a CUDA graph.
         """
-        plan = self._loaded(self._best_plan(), target)
+        plan = self._loaded_on_device(self._best_plan(), target)
         if target.is_real_gpu and torch.cuda.is_current_stream_capturing():
             raise UnsupportedGraphError(
                 "Run this graph once, on more than zeros, before capturing it."
@@ -132,7 +132,7 @@ class _CompiledGraph:
         if reference is not None:
             if not first_use.proves_anything(reference):
                 return plan
-            plan = self._first_right_plan(reference, inputs, target)
+            plan = self._first_correct_plan(reference, inputs, target)
         self._checked_plans[inputs.device] = plan
         return plan
 

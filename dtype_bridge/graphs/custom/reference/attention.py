@@ -150,12 +150,18 @@ class _Head(NamedTuple):
 
 
 def _score_scale(call: NodeCall) -> Tensor | float:
-    """Returns the scale of the scores, which is a tensor or an attribute."""
+    """Returns the scale of the scores, or 1 if the node has none.
+
+    A node has it as an input or as an attribute. Whichever is absent counts as 1 in the product.
+    """
     return _scalar_or_one(call, "attn_scale") * call.attribute("attn_scale", default=1.0)
 
 
 def _probability_gain(call: NodeCall) -> Tensor | float:
-    """Returns the factor left on the probabilities, which FP8 scales to round and then descales."""
+    """Returns the net factor on the softmax's probabilities, which is 1 without FP8's scales.
+
+    FP8 attention multiplies them by scale_s before rounding them to FP8, and by descale_s after.
+    """
     return _scalar_or_one(call, "scale_s") * _scalar_or_one(call, "descale_s")
 
 
@@ -197,7 +203,7 @@ def _query_and_key_counts(call: NodeCall) -> list[tuple[int, int]]:
 
 def _heads(call: NodeCall) -> Iterator[_Head]:
     """Yields each query head of each sequence, with its keys, values and scores."""
-    call.attribute(*_HINTS)  # This only notes them as read.
+    call.attribute(*_HINTS)  # They change no value, but an attribute that is never read is refused.
     q = _dequantized(call, "q")
     k = _dequantized(call, "k")
     v = _dequantized(call, "v")

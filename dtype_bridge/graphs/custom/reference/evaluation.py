@@ -132,7 +132,10 @@ class Evaluation:
         return memory.read(self._buffers[tensor.uid], tensor, self.offsets_of(tensor))
 
     def _experts_of_input_rows(self, node: GraphNode) -> Tensor | None:
-        """Returns each row's expert for a pointwise node after the experts' product, else None."""
+        """Returns the expert of each row, for a pointwise node that follows a grouped matmul.
+
+        Other pointwise nodes may lie between the two. For any other node it returns None.
+        """
         if node.kind == "POINTWISE":
             for tensor in node.inputs.values():
                 if tensor in self._expert_of_row:

@@ -145,9 +145,10 @@ def _has_callback(node: GraphNode) -> bool:
 
 
 def _graph_of(nodes: list[GraphNode], tensors: Iterable[GraphTensor]) -> CudnnGraph:
-    """Returns the graph of these nodes, with each tensor in memory as an input or an output.
+    """Returns the graph of these nodes, with the tensors sorted into its inputs and its outputs.
 
-    An output is one that a node computes. Virtual tensors and constants are not in memory.
+    An output is one that a node computes. Virtual tensors and constants have no buffer, so they
+    are neither.
     """
     computed: set[GraphTensor] = set()
     for node in nodes:

@@ -130,8 +130,11 @@ def _pack_into(raw: Tensor, elements: Tensor, bits: int) -> None:
     raw.copy_(fields.sum(1))  # A byte's fields do not overlap, so their sum is their OR.
 
 
-def _indexes(shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
-    """Returns each axis's indexes, shaped to broadcast with the others'."""
+def _broadcast_indexes(shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
+    """Returns each axis's indexes, shaped to broadcast with the others'.
+
+    The shape (2, 3) gives [[0], [1]] and [[0, 1, 2]].
+    """
     indexes = []
     for axis, size in enumerate(shape):
         along_axis = [1] * len(shape)
@@ -141,15 +144,15 @@ def _indexes(shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
 
 
 def _distances(strides: tuple[int, ...], indexes: list[Tensor]) -> list[Tensor]:
-    """Returns, for each axis, how many elements its index moves along the flat buffer."""
+    """Returns stride * index for each axis. Their sum is an element's index in the flat buffer."""
     return [stride * index for stride, index in zip(strides, indexes, strict=True)]
 
 
 def _swizzled_places(row: Tensor, column: Tensor, columns: int) -> Tensor:
-    """Returns where the scales of a matrix lie once it is swizzled.
+    """Returns the flat index of the scale at [row, column], in a swizzled matrix of `columns`.
 
-    A tile of 128 rows by 4 columns is stored as [row % 32, row // 32, column], whose strides are
-    16, 4 and 1.
+    The matrix is stored as tiles of 128 rows by 4 columns, one row of tiles after another. A tile
+    is stored as [row % 32, row // 32, column], whose strides are 16, 4 and 1.
     """
     tile = row // 128 * (columns // 4) + column // 4
     row_in_tile = row % 128
@@ -162,7 +165,7 @@ def _places_tiled_across_heads(shape: tuple[int, ...], device: torch.device) -> 
     They are swizzled as one matrix of [channels, batch * heads * blocks].
     """
     batch, heads, blocks, _ = shape
-    sequence, head, block, channel = _indexes(shape, device)
+    sequence, head, block, channel = _broadcast_indexes(shape, device)
     column = (sequence * heads + head) * blocks + block
     return _swizzled_places(row=channel, column=column, columns=batch * heads * blocks)
 
@@ -185,7 +188,7 @@ def _tiled_places(tensor: GraphTensor, device: torch.device) -> Tensor:
     if not (are_whole_tiles and are_rows_dense):
         raise ArgumentError(f"The swizzled scales {tensor.name} are not whole, dense tiles.")
 
-    indexes = _indexes(tensor.shape, device)
+    indexes = _broadcast_indexes(tensor.shape, device)
     # The axes before the last two choose a matrix, by ordinary strides.
     matrix_start = sum(_distances(tensor.strides[:-2], indexes[:-2]))
     return matrix_start + _swizzled_places(indexes[row_axis], indexes[column_axis], columns)
@@ -213,9 +216,13 @@ def _sequence_starts(tensor: GraphTensor, offsets: Tensor) -> Tensor:
 
 
 def _ragged_places(tensor: GraphTensor, offsets: Tensor) -> _ElementPlaces:
-    """Returns the places of a ragged tensor, declared as [batch, heads, longest sequence, size]."""
+    """Returns each element's index in the flat buffer, and whether it lies within its sequence.
+
+    The tensor is declared as [batch, heads, longest sequence, size], and `offsets` says where each
+    sequence starts.
+    """
     sequence_starts = _sequence_starts(tensor, offsets)
-    sequence, *inner_indexes = _indexes(tensor.shape, offsets.device)
+    sequence, *inner_indexes = _broadcast_indexes(tensor.shape, offsets.device)
     # From the sequence's start, along [heads, tokens, size].
     distances = _distances(tensor.strides[1:], inner_indexes)
     places = sequence_starts[sequence] + sum(distances)
@@ -226,7 +233,10 @@ def _ragged_places(tensor: GraphTensor, offsets: Tensor) -> _ElementPlaces:
 
 
 def _places(tensor: GraphTensor, offsets: Tensor | None, device: torch.device) -> _ElementPlaces:
-    """Returns the places of a ragged or swizzled tensor. Raises for any other reordering."""
+    """Returns each element's index in the flat buffer, and whether the buffer holds that element.
+
+    The tensor is ragged if it has `offsets`. Otherwise this raises unless it is swizzled scales.
+    """
     if offsets is not None:
         return _ragged_places(tensor, offsets)
     if tensor.reordering != "F8_128x4":
@@ -237,7 +247,7 @@ def _places(tensor: GraphTensor, offsets: Tensor | None, device: torch.device) -
     return _ElementPlaces(places, is_present=torch.ones_like(places, dtype=torch.bool))
 
 
-def _check_reach(tensor: GraphTensor, reach: int, elements: Tensor) -> None:
+def _check_buffer_length(tensor: GraphTensor, reach: int, elements: Tensor) -> None:
     """Raises if the buffer has fewer than `reach` elements."""
     if reach > len(elements):
         raise ArgumentError(
@@ -249,7 +259,7 @@ def _strided(elements: Tensor, tensor: GraphTensor) -> Tensor:
     """Views the flat elements by the tensor's dims and strides."""
     pairs = zip(tensor.shape, tensor.strides, strict=True)
     last_place = sum((size - 1) * stride for size, stride in pairs)
-    _check_reach(tensor, last_place + 1, elements)
+    _check_buffer_length(tensor, last_place + 1, elements)
     return elements.as_strided(tensor.shape, tensor.strides)
 
 
@@ -260,7 +270,7 @@ def read(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None) -> Tensor:
         return _decoded(_strided(elements, tensor), tensor.format)
     places, is_present = _places(tensor, offsets, buffer.device)
     places = torch.where(is_present, places, 0)  # Any valid index will do for those masked below.
-    _check_reach(tensor, int(places.max()) + 1, elements)
+    _check_buffer_length(tensor, int(places.max()) + 1, elements)
     return _decoded(elements[places], tensor.format).masked_fill(~is_present, math.nan)
 
 
@@ -281,7 +291,7 @@ def write(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None, values: T
         places, is_present = _places(tensor, offsets, buffer.device)
         is_present = is_present[region]
         places = torch.where(is_present, places[region], 0)  # Absent ones add nothing to the reach.
-        _check_reach(tensor, int(places.max()) + 1, elements)
+        _check_buffer_length(tensor, int(places.max()) + 1, elements)
         elements[places[is_present]] = encoded[is_present]
     bits = _bits_per_element(tensor)
     if bits < 8:  # The elements are a copy, so they are packed back into their bytes.

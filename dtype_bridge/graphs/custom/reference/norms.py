@@ -18,6 +18,7 @@ def _layer_norm_axes(
     # The statistics are an output of the forward node, and an input of the backward one.
     inverse_deviation = node.outputs.get("inv_var") or node.inputs.get("inv_variance")
     if inverse_deviation is not None and inverse_deviation.dims is not None:
+        # A statistic has size 1 along each axis that it was computed over.
         return [axis for axis, size in enumerate(inverse_deviation.dims) if size == 1]
     if scale is None:
         return [1, *range(2, rank)]  # All but the batch.
@@ -25,10 +26,11 @@ def _layer_norm_axes(
     if is_adaptive and rank == 3:
         return [2]
     first_axis = 1 if is_adaptive else 0  # An adaptive norm has a scale for each entry of a batch.
+    # The scale has a value for each index along the normalized axes, and size 1 along the others.
     return [axis for axis in range(first_axis, scale.dim()) if scale.shape[axis] > 1]
 
 
-def _axes(call: NodeCall, x: Tensor, scale: Tensor | None) -> list[int]:
+def _normalized_axes(call: NodeCall, x: Tensor, scale: Tensor | None) -> list[int]:
     """Returns the axes that share one mean and one variance.
 
     x is [batch, channels, ...], and `scale` is the norm's weight. For x [N, C, H, W], a batch norm
@@ -73,7 +75,7 @@ def _running_statistics(
 def forward(call: NodeCall) -> dict[str, Tensor]:
     """Returns any kind of norm of the input, with the statistics that it has found."""
     x = call.tensor("input")
-    axes = _axes(call, x, call.optional("scale"))
+    axes = _normalized_axes(call, x, call.optional("scale"))
     mean = x.mean(axes, keepdim=True)
     centered = x if call.node.kind == "RMSNORM" else x - mean
     variance = centered.square().mean(axes, keepdim=True)
@@ -94,7 +96,7 @@ def inference(call: NodeCall) -> dict[str, Tensor]:
 def statistics(call: NodeCall) -> dict[str, Tensor]:
     """Returns the sum and the sum of squares of each channel."""
     x = call.tensor("input")
-    axes = _axes(call, x, None)
+    axes = _normalized_axes(call, x, None)
     return {"SUM": x.sum(axes, keepdim=True), "SQ_SUM": x.square().sum(axes, keepdim=True)}
 
 
@@ -104,7 +106,7 @@ def backward(call: NodeCall) -> dict[str, Tensor]:
     x = call.tensor("input")
     scale = call.optional("scale")
     inverse_deviation = call.tensor("inv_variance")
-    axes = _axes(call, x, scale)
+    axes = _normalized_axes(call, x, scale)
     subtracts_mean = call.node.kind != "RMSNORM_BWD"
 
     centered = (x - call.tensor("mean")) if subtracts_mean else x

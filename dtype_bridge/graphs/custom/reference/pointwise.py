@@ -105,7 +105,7 @@ def _swish_backward(call: NodeCall, grad: Tensor, x: Tensor) -> Tensor:
     return grad * scaled.sigmoid() * (1 + scaled * (-scaled).sigmoid())
 
 
-def _index(call: NodeCall, x: Tensor) -> Tensor:
+def _index_along_axis(call: NodeCall, x: Tensor) -> Tensor:
     """Returns each value's index along the node's axis."""
     axis = call.attribute("axis")
     indexes = torch.arange(x.shape[axis], dtype=x.dtype, device=x.device)
@@ -121,7 +121,7 @@ _MODES_WITH_ATTRIBUTES: dict[str, Callable[..., Tensor]] = {
     "leaky_relu_backward": _relu_backward,
     "swish": _swish,
     "swish_backward": _swish_backward,
-    "gen_index": _index,
+    "gen_index": _index_along_axis,
 }
 
 

@@ -45,7 +45,10 @@ def _group_edges(call: NodeCall, row_count: int, expert_count: int) -> list[int]
 
 
 def _groups(call: NodeCall, row_count: int, expert_count: int) -> list[tuple[int, slice]]:
-    """Returns the expert and the rows of each group. Group i goes to expert i % `expert_count`."""
+    """Returns (expert, rows) for each group, which is the rows from one offset to the next.
+
+    Group i goes to expert i % `expert_count`.
+    """
     edges = _group_edges(call, row_count, expert_count)
     spans = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
     return [(group % expert_count, rows) for group, rows in enumerate(spans)]
