@@ -62,11 +62,12 @@ _PAIRS: dict[str, tuple[object, str | None]] = {
 
 
 def _are_same_scheme(given: object, expected: str | None) -> bool:
+    """Returns whether both name one scheme. An `expected` of None, for unquantized, never does."""
     return expected is not None and as_scheme(given) == as_scheme(expected)
 
 
 def spelled_out(scheme: object, activations: object) -> tuple[object, object]:
-    """Returns the schemes of the weights and of the inputs, which a name such as W8A8 joins.
+    """Expands a name such as W8A8 into the scheme of the weights and the scheme of the inputs.
 
     Any other scheme is returned as it is, with `activations`. Raises if `activations` contradicts
     the name, or if the name has that form and is unknown.
@@ -146,10 +147,12 @@ def _layers_below(spellings: Mapping[str, list[str]]) -> dict[str, list[str]]:
 
 
 class Selection:
-    """Finds the layers that a pattern names or covers."""
+    """Finds the layers that a pattern matches, and those below the modules that it matches."""
 
     def __init__(self, survey: Survey) -> None:
+        """Indexes the names of the survey's modules and weights, and the layers below each."""
         self._survey = survey
+        # What a pattern is tried on. A weight that is no module, as "experts.down_proj", has None.
         self._names = Names(dict.fromkeys(survey.layers) | survey.modules)
         # Each layer's name in the plan, and then every name of its module.
         self.spellings = {
@@ -204,8 +207,9 @@ def _layers_to_override(
 ) -> list[str]:
     """Returns the layers at or below what an override's pattern matches.
 
-    A reserved layer that `must_be_named` counts only if the pattern matches the layer itself. So an
-    override for "model" leaves "model.embed_tokens" alone.
+    `reserved` has the layers that are converted only on request. One that `must_be_named` counts
+    only if the pattern matches the layer itself, so an override for "model" leaves
+    "model.embed_tokens" alone.
     """
     matched_names = selection.named(pattern)
     layers = []
@@ -230,8 +234,9 @@ def _override_choices(
 ) -> dict[str, Choice]:
     """Returns the choice of each layer that an override covers. The last such override wins.
 
-    An override takes the options that it lacks from `default`, except that the `biased` layers do
-    not take its rotation.
+    An override takes the options that it lacks from `default`. The `biased` layers, which vLLM
+    cannot rotate because of a bias, do not take the default's rotation. `reserved` has the layers
+    that are converted only on request.
     """
     choices: dict[str, Choice] = {}
     for pattern, override in overrides.items():
@@ -246,10 +251,13 @@ def _override_choices(
 
 
 def _with_tied_layers(survey: Survey, overridden: dict[str, Choice]) -> dict[str, Choice]:
-    """Returns these choices, each also for the layers tied to it that have none of their own."""
+    """Returns the overridden layers' choices, extended to the layers that share their weights.
+
+    So an override for lm_head applies to a tied embedding too, unless that has its own override.
+    """
     inherited = {}
     for name, choice in overridden.items():
-        for holder in survey.tie(name):
+        for holder in survey.tie(name):  # Each name under which the model has this weight.
             if holder in survey.layers:
                 inherited[holder] = choice
     return inherited | overridden
@@ -294,7 +302,10 @@ def choose(
 
 
 def _left_alone(entry: LayerPlan, layer: nn.Module, reason: str) -> LayerPlan:
-    """Returns the entry with this reason, and with the scheme of any earlier conversion in it."""
+    """Returns the entry with the reason why its layer is not converted now.
+
+    If the layer was converted earlier, the reason says so, as in "skipped, and stays fp8".
+    """
     earlier_entry = layer_plans_of(layer).get(entry.weight)
     if earlier_entry:
         reason += f", and stays {earlier_entry.scheme}"
@@ -333,7 +344,8 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
 def _unconverted_sharers(survey: Survey, name: str, layers: dict[str, LayerPlan]) -> list[str]:
     """Returns the names under which unconverted modules hold a tensor that this layer converts.
 
-    Quantizing changes only the weight. A plain dtype also casts the other parameters.
+    An example is an embedding that is left alone and is tied to the layer `name`. Quantizing
+    changes only the weight, but a plain dtype also casts the other parameters.
     """
 
     def is_converted(holder: str) -> bool:
@@ -360,13 +372,21 @@ def decide(survey: Survey, choices: dict[str, Choice]) -> dict[str, LayerPlan]:
     """Returns each layer's entry. A tensor is converted only if all the layers that hold it are."""
     layers = {name: _decided(survey, name, choice) for name, choice in choices.items()}
     for name, entry in list(layers.items()):
-        if entry.scheme is not None and (sharers := _unconverted_sharers(survey, name, layers)):
+        if entry.scheme is None:
+            continue
+        if sharers := _unconverted_sharers(survey, name, layers):
+            # The survey's entry is the one that leaves the layer unconverted.
             layers[name] = replace(survey.layers[name], reason=f"tied to {shown(sharers[0])}")
     return layers
 
 
 def _members_of_groups(matches: list[list[str]], layers: dict[str, LayerPlan]) -> list[list[str]]:
-    """Returns the layers of each group, given the layers that each of a list's patterns covers."""
+    """Splits the layers that one list of patterns matched into groups, each to share one scale.
+
+    `matches` has the layers of each pattern. If no pattern has more than one, they form one group.
+    Otherwise they are grouped by parent: [["a.q", "b.q"], ["a.k", "b.k"]] gives
+    [["a.q", "a.k"], ["b.q", "b.k"]]. A layer with no scale for its whole tensor is left out.
+    """
     is_one_group = all(len(names) <= 1 for names in matches)
     members_by_parent = defaultdict(list)
     for name in itertools.chain.from_iterable(matches):
@@ -491,8 +511,8 @@ def report(
 ) -> tuple[str, ...]:
     """Warns of what the user probably did not intend, and returns the warnings.
 
-    They are of the `tried` patterns that matched nothing, of `more_notes`, and of hooked layers and
-    large weights that stay unconverted outside the `skipped` modules.
+    It warns of each `tried` pattern that matched nothing, and gives each of `more_notes`. Outside
+    the `skipped` modules, it also warns of hooked layers and large weights that stay unconverted.
     """
     notes = [f"{pattern} matches nothing in the model." for pattern in tried if not pattern.matched]
     notes += more_notes

@@ -90,7 +90,10 @@ class DiskNames:
 
     @staticmethod
     def _converted(name: str, transforms: list[hf.WeightTransform]) -> Destination:
-        """Applies the first matching transform that joins, splits or stacks tensors."""
+        """Applies the first matching transform that joins, splits or stacks tensors.
+
+        Returns the new name with that transform, or the same name with none if none matches.
+        """
         for transform in filter(hf.rearranges, transforms):
             renamed, pattern = hf.renamed_by(transform, name)
             if pattern is not None:
@@ -110,20 +113,24 @@ class DiskNames:
         return self._renamed(self.bare(name), self._reverse)
 
     def _possible_on_disk(self, name: str) -> list[str]:
-        """Returns every name that transformers renames to this one, the one that it saves first.
+        """Returns the names that a checkpoint may have for the tensor that the model calls `name`.
 
-        There may be several, because a reversed renaming can match too much. Loading renames Kimi's
-        "blocks" to "layers" only in its vision tower, but the reverse would rename every "layers".
-        So each reversed renaming is tried both applied and left out.
+        The first is `name` after all the renamings that transformers applies on saving. Those can
+        match too much: loading renames Kimi's "blocks" to "layers" only in its vision tower, but
+        saving renames every "layers" to "blocks". So the further names come from leaving out some
+        of those renamings, and count only if loading turns them back into `name`.
         """
         candidates = [name]
-        for transform in self._reverse:
-            if not hf.rearranges(transform):
-                renamed = [hf.renamed_by(transform, each)[0] for each in candidates]
-                candidates = list(dict.fromkeys([*renamed, *candidates]))
-        saved, *others = candidates  # The first has been through every renaming.
-        loaded_as_name = [other for other in others if self.renamed(other) == name]
-        return [saved, *loaded_as_name]
+        for transform in self._reverse:  # The transforms that saving applies, in order.
+            if hf.rearranges(transform):  # It changes the tensor too, so it is no plain renaming.
+                continue
+            # Each candidate is kept both with this renaming and without it, the renamed ones first.
+            renamed = [hf.renamed_by(transform, candidate)[0] for candidate in candidates]
+            candidates = list(dict.fromkeys([*renamed, *candidates]))
+        fully_renamed, *partly_renamed = candidates
+        # `self.renamed` applies the renamings of loading.
+        loading_as_name = [each for each in partly_renamed if self.renamed(each) == name]
+        return [fully_renamed, *loading_as_name]
 
     def reverse_converter(self, name: str) -> hf.WeightTransform | None:
         """Returns what transformers does to this tensor on saving, if more than a renaming."""
@@ -167,8 +174,10 @@ class DiskNames:
         disk and "mlp.fc1" in memory, that is "ffn.fc1".
         """
         in_memory = parent_of(self.bare(name))
+        # Saving may first split or join the weight, which changes its name, and then renames it.
         converted = self._converted(self.bare(name), self._reverse)
-        on_disk = list(map(parent_of, self._possible_on_disk(converted.name)))
+        weight_names_on_disk = self._possible_on_disk(converted.name)
+        on_disk = list(map(parent_of, weight_names_on_disk))
         last_part = in_memory.rpartition(".")[2]
         mixed = [joined(parent_of(each), last_part) for each in on_disk]
         return [*on_disk, in_memory, *mixed]
@@ -176,7 +185,8 @@ class DiskNames:
     def _experts_module_spellings(self, module: str, layers_on_disk: list[str]) -> list[str]:
         """Returns the names of a module of experts, those on disk first and `module` last.
 
-        `layers_on_disk` is what `expert_layers` gives for one of its stacks, or else empty.
+        `module` is its name in memory. `layers_on_disk` has the Linears into which one of its
+        stacks is split, such as "mlp.experts.*.up_proj", and is empty if the stack is saved whole.
         """
         names = []
         if layers_on_disk:  # "mlp.experts.*.up_proj" gives "mlp.experts".
@@ -193,6 +203,7 @@ class DiskNames:
         ("mlp.experts.0.down_proj"), of the stack itself, and of its module ("mlp.experts").
         """
         module, _, weight = self.bare(name).rpartition(".")
+        # Such as ["mlp.experts.*.down_proj"]. It is empty if the stack is saved whole.
         layers_on_disk = self.expert_layers(name, experts) or []
         module_names = self._experts_module_spellings(module, layers_on_disk)
         # A part is the name of one Linear of an expert, such as "up_proj".

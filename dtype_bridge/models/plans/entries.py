@@ -121,7 +121,7 @@ class LayerPlan:
 
     @property
     def takes_rotation(self) -> bool:
-        """Whether it is a quantized matrix whose inputs are whole runs of `rotate` values."""
+        """Whether it is a quantized matrix whose input features are a multiple of `rotate`."""
         is_matrix = self.is_quantized and len(self.shape) == 2
         return is_matrix and self.shape[self.in_axis] % (self.rotate or 1) == 0
 
@@ -136,10 +136,11 @@ class LayerPlan:
         """The number of groups on the first axis of the held weight, or 1 if it has no such axis.
 
         Only a grouped transposed convolution with a `_row` scheme has one, since an output channel
-        reads only its group's inputs.
+        reads only its group's inputs. With 2 groups, its [8, 3, 5, 5] is held as [2, 4, 3, 5, 5].
         """
-        has_rows = isinstance(self.scheme, Scheme) and self.scheme.block == (-1,)
-        return self.transposed_groups if has_rows else 1
+        # A block size of -1 stands for a whole row.
+        has_row_scales = isinstance(self.scheme, Scheme) and self.scheme.block == (-1,)
+        return self.transposed_groups if has_row_scales else 1
 
     @property
     def held_shape(self) -> tuple[int, ...]:
@@ -154,9 +155,11 @@ class LayerPlan:
 
     def _input_scale_bytes(self) -> int:
         """Returns the bytes of the input's static scale and zero point, or 0 if it has none."""
-        if self.activations is None or not (self.is_static and self.input_range):
+        if self.activations is None or not self.is_static:
             return 0
-        if self.activations.global_scale:
+        if not self.input_range:  # Calibration never reached the layer.
+            return 0
+        if self.activations.global_scale:  # The blocks' scales are computed at each call.
             return _FLOAT32_BYTES
         return _scale_bytes(self.activations, count=1)
 
@@ -171,7 +174,7 @@ class LayerPlan:
 
     @property
     def nbytes(self) -> int:
-        """What the layer holds once converted. A tied weight counts for the first of its layers."""
+        """The layer's bytes once converted. A tied weight counts for the first of its layers."""
         if self.scheme is None:
             return self.held_bytes
         total = self._input_scale_bytes()
@@ -227,7 +230,7 @@ def operator_name(module: str, kind: str, index: int) -> str:
 
 
 def caller_and_kind(name: str) -> tuple[str, str]:
-    """Returns the module that calls an operator, and the operator's kind."""
+    """Returns an operator's calling module and its kind: ("block", "add") for "block:add#0"."""
     module, _, call = name.rpartition(":")
     return module, call.partition("#")[0]
 

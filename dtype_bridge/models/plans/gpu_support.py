@@ -45,7 +45,9 @@ class SupportTable(dict[str, Support]):
 
     def __repr__(self) -> str:
         rows = [["layer", "status", "route", "launches", "staged bytes", "reason"]]
-        for title, names in alike({name: repr(support) for name, support in self.items()}):
+        text_by_name = {name: repr(support) for name, support in self.items()}
+        # Layers with equal results, whose names differ only in numbers, share a row.
+        for title, names in alike(text_by_name):
             support = self[names[0]]
             costs = [str(support.launches), f"{support.staged_bytes:,}"]
             rows.append([title, support.status, support.route or "", *costs, support.reason])
@@ -134,7 +136,11 @@ def _graph_of_convolution(entry: LayerPlan, x: Operand, call: ConvolutionCall) -
 
 
 def _is_lookup(entry: LayerPlan) -> bool:
-    """Returns whether the layer is an embedding, of which a plan records only the class's name."""
+    """Returns whether the layer is an embedding, which looks rows up and multiplies nothing.
+
+    A plan records only the class's name. A class such as a patch embedding may still multiply, and
+    a bias, quantized inputs or a weight that is no matrix shows that.
+    """
     multiplies = entry.bias_values > 0 or entry.activations is not None or len(entry.shape) != 2
     return "Embedding" in entry.type and not multiplies
 
@@ -175,7 +181,7 @@ def _support_of(entry: LayerPlan, gpu: object, rows: int) -> Support:
     return _with_cost(support, input_cost)
 
 
-def _anonymous(entry: LayerPlan) -> LayerPlan:
+def _only_graph_fields(entry: LayerPlan) -> LayerPlan:
     """Returns the entry without the fields that do not affect its graph.
 
     Layers that run the same graph are then equal, and are checked once.
@@ -203,6 +209,6 @@ def of_layers(layers: Mapping[str, LayerPlan], gpu: object, rows: int) -> Suppor
     table = SupportTable()
     with progress("Checking", len(converted)) as advance:
         for name, entry in converted.items():
-            table[name] = support_of(_anonymous(entry))
+            table[name] = support_of(_only_graph_fields(entry))
             advance()
     return table

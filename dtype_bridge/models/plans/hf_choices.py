@@ -36,7 +36,8 @@ def _exempt_layers(recipe: HfQuantization, survey: Survey, model: nn.Module) -> 
         is_text = "language_model" in name or "lm_head" in name
         # The dots make a module such as "norm" match whole parts of the name only.
         is_never_quantized = any(f".{module}." in f".{name}." for module in never_quantized)
-        if (covers_only_text and not is_text) or is_never_quantized or survey.in_adapter(name):
+        is_outside_config = covers_only_text and not is_text  # Such as a vision tower's layer.
+        if is_outside_config or is_never_quantized or survey.in_adapter(name):
             exempt.add(name)
     return exempt
 
@@ -76,6 +77,7 @@ def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choic
         if name in exempt:
             choices[name] = {"reason": IGNORED.reason}
             continue
+        # What the config declares for a layer that has these names and classes.
         declared = recipe.choose(spellings, _class_names(survey, name))
         choices[name] = {
             "scheme": declared.scheme,

@@ -143,6 +143,7 @@ def _nbytes(tensors: Iterable[Tensor]) -> int:
 
 def _bias_bytes(layer: nn.Module, biases: list[Tensor], original_dtype: torch.dtype) -> int:
     """Returns the bytes that the biases take in the layer as it was before any conversion."""
+    # Quantizing leaves the biases as they are, but converting to a plain dtype casts them.
     was_cast_to_plain_dtype = any(
         not entry.is_quantized for entry in layer_plans_of(layer).values()
     )
@@ -293,7 +294,9 @@ class Survey:
         """Returns the names of all that hold this layer's weight, its own included."""
         entry = self.layers[name]
         weight = held(self.modules[entry.module], entry.weight)
-        return [name] if weight is None else self.holders[tie_id_of(weight)]
+        if weight is None:  # The layer computes its weight, so nothing is tied to it.
+            return [name]
+        return self.holders[tie_id_of(weight)]
 
     def saved_tensors(self) -> Iterator[ModelTensor]:
         """Yields the parameters, quantized weights and buffers that belong in a checkpoint."""
@@ -323,6 +326,7 @@ class Survey:
 
     def _is_in_router(self, path: str) -> bool:
         """Returns whether the module, or one above it, is the router of a mixture of experts."""
+        # For "mlp.gate", the pairs are ("", "mlp") and ("mlp", "gate").
         for parent, child in zip(lineage(path), path.split("."), strict=False):
             if child in _ROUTERS and "experts" in children_of(self.modules[parent]):
                 return True
@@ -368,7 +372,7 @@ class Survey:
         `module` is its path. Each such model above it has patterns for the names, relative to
         itself, of the modules that it keeps in high precision.
         """
-        for owner in lineage(module)[:-1]:
+        for owner in lineage(module)[:-1]:  # The modules above it, from the root down.
             if owner not in self._hf_models:
                 continue
             relative_name = module.removeprefix(f"{owner}.")

@@ -67,9 +67,11 @@ class Names:
                 self._with_part[part].append(name)
 
     def matching(self, pattern: Pattern) -> set[str]:
-        """Returns the names that the pattern matches. Only those with its rarest part are tried."""
-        candidates = [self._with_part.get(part, []) for part in pattern.parts]
-        names = min(candidates, key=len) if candidates else self._by_name
+        """Returns the names that the pattern matches."""
+        # A match of the glob "layers.*.mlp" must have the parts "layers" and "mlp". For speed, only
+        # the names with the rarest such part are tried. A regex or a class tries every name.
+        names_for_each_part = [self._with_part.get(part, []) for part in pattern.parts]
+        names = min(names_for_each_part, key=len) if names_for_each_part else self._by_name
         return {name for name in names if pattern.matches(name, self._by_name[name])}
 
 

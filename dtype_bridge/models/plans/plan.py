@@ -154,6 +154,7 @@ def _names_matching(plan: Plan, skip: Iterable[str | Iterable[str]]) -> set[str]
     Each of `skip` is a pattern, or a list of them. Raises if a pattern matches nothing.
     """
     skip_patterns = [pattern for given in skip for pattern in patterns(given)]
+    # The caller of the operator "block:add#0" is the module "block".
     callers = [caller_and_kind(name)[0] for name in plan.operators]
     names = list(plan.operators)
     for name in (*plan.layers, *callers):

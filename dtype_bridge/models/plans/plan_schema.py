@@ -157,7 +157,8 @@ def _layer_plan(fields: _LayerFields) -> LayerPlan:
     options = {key: given[key] for key in ("scheme", "compute", "scale_rule", "rotate")}
     parsed_options = choice_of(options)
     entry = LayerPlan(**(given | parsed_options))
-    if entry.scheme is not None and (len(entry.shape) < 2 or not entry.out_axes):
+    lacks_two_axes = len(entry.shape) < 2 or not entry.out_axes  # One for inputs, one for outputs.
+    if entry.scheme is not None and lacks_two_axes:
         raise ArgumentError(f"It cannot be converted: {entry.reason or 'it has no two axes'}.")
     # torch counts a tensor's values in an int64.
     if math.prod(entry.shape) >= _INT64_LIMIT or entry.nbytes < 0:

@@ -49,7 +49,7 @@ def _remarks(entry: LayerPlan) -> Iterator[str]:
 
 
 def _layer_line(entry: LayerPlan) -> _Line:
-    """Returns the line without its title and bytes, so that layers that are alike are equal."""
+    """Returns a layer's line with no title or bytes, so that repeated layers get equal lines."""
     line = _Line(type=entry.type, shape="x".join(map(str, entry.shape)))
     if entry.scheme is None:
         return line._replace(weights="left", remark=entry.reason)
@@ -80,20 +80,25 @@ def _operator_line(name: str, entry: OperatorPlan) -> _Line:
 
 
 def _layer_lines(layers: dict[str, LayerPlan]) -> Iterator[_Line]:
-    """Yields a line for each set of like layers, with their bytes added up."""
+    """Yields the layers' lines. Repeated layers share one, with their bytes added up."""
     line_by_name = {name: _layer_line(entry) for name, entry in layers.items()}
-    # Layers with equal lines, whose names differ only in numbers, become "layers.{0-3}.fc (x4)".
+    # `alike` groups the names that differ only in numbers and have equal lines. It gives each group
+    # a title such as "layers.{0-3}.fc (x4)".
     for title, names in alike(line_by_name):
         nbytes = sum(layers[name].nbytes for name in names)
         yield line_by_name[names[0]]._replace(title=title, nbytes=f"{nbytes:,}")
 
 
 def _cache_lines(caches: dict[str, CachePlan]) -> Iterator[_Line]:
-    """Yields a line for each set of like KV caches, with their bytes added up."""
-    is_uncalibrated = {name: cache.key_amax is None for name, cache in caches.items()}
-    for title, names in alike(is_uncalibrated):
+    """Yields the KV caches' lines. Repeated caches share one, with their bytes added up."""
+    remark_by_name = {
+        name: "not calibrated" if cache.key_amax is None else "" for name, cache in caches.items()
+    }
+    # `alike` groups the names that differ only in numbers and have the same remark. It gives each
+    # group a title such as "layers.{0-3}.attn (x4)".
+    for title, names in alike(remark_by_name):
         nbytes = sum(caches[name].nbytes for name in names)
-        remark = "not calibrated" if is_uncalibrated[names[0]] else ""
+        remark = remark_by_name[names[0]]
         yield _Line(title, type="KV cache", inputs="fp8, static", nbytes=str(nbytes), remark=remark)
 
 
@@ -104,7 +109,7 @@ def table(
     other_bytes: int,
     notes: Sequence[str],
 ) -> str:
-    """Returns a line for each set of like layers, operator and cache, the total, and the notes.
+    """Returns the plan as text: its layers, operators and KV caches, the total, and the notes.
 
     `other_bytes` counts the parameters and buffers that are in no entry.
     """
