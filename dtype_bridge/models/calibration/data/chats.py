@@ -83,7 +83,7 @@ class Template:
         """Returns whether the template renders these messages and options as exactly `text`."""
         try:
             return self._text(messages, options) == text
-        except Exception:  # It needs what the caller has removed.
+        except Exception:  # Such as for a missing field that the template needs.
             return False
 
     def _left_out(self, record: DataRecord, messages: list[Message], text: str) -> list[str]:

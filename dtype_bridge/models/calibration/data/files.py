@@ -27,6 +27,8 @@ _METADATA = "metadata.jsonl", "metadata.csv"  # Of a folder of images or audio, 
 
 
 class Located(NamedTuple):
+    """One item of the calibration data, which may name image or audio files by relative paths."""
+
     record: Any
     folder: Path  # Where its relative paths start.
 
@@ -115,7 +117,7 @@ def _files_in(folder: Path) -> list[Path]:
     return chosen
 
 
-def _located_at(path: Path) -> list[Located]:
+def _records_at_path(path: Path) -> list[Located]:
     """Returns the records of a file, or of the files in a folder. Raises if there is neither."""
     if not (path.is_file() or path.is_dir()):
         raise ArgumentError(f"There is no file or folder {path} to calibrate on.")
@@ -123,17 +125,22 @@ def _located_at(path: Path) -> list[Located]:
     return [Located(record, file.parent) for file in files for record in _records_in_file(file)]
 
 
-def _located_in(items: Iterable[Any], is_stream: bool) -> list[Located]:
-    """Returns the items as records, with each path replaced by the records that it holds."""
-    located = []
+def _records_in_items(items: Iterable[Any], is_stream: bool) -> list[Located]:
+    """Returns the records in a list or a stream, each with the folder where its paths start.
+
+    An item that is a Path gives all the records in that file or folder. Any other item, a string
+    included, is one record, and its relative paths (to an image, say) start at the working folder.
+    """
+    working_folder = Path()
+    records = []
     for item in items:
         if isinstance(item, os.PathLike):
-            located += _located_at(as_path(item))
-        elif is_stream:  # It may reuse its buffer for the next item.
-            located.append(Located(copied(item), Path()))
+            records += _records_at_path(as_path(item))
+        elif is_stream:  # A stream may refill the same tensors for its next item, so copy them.
+            records.append(Located(copied(item), working_folder))
         else:
-            located.append(Located(item, Path()))
-    return located
+            records.append(Located(item, working_folder))
+    return records
 
 
 class _Rows:
@@ -158,14 +165,14 @@ def records_of(given: object, most_from_a_stream: int) -> list[Located] | _Rows:
     it was read from a file.
     """
     if isinstance(given, str | os.PathLike):
-        return _located_at(as_path(given))
+        return _records_at_path(as_path(given))
     if isinstance(given, Tensor | numpy.ndarray | Mapping) or is_chat(given):
         return [Located(given, Path())]
     if isinstance(given, list | tuple):
-        return _located_in(given, is_stream=False)
+        return _records_in_items(given, is_stream=False)
     is_indexed = isinstance(given, Sized) and hasattr(given, "__getitem__")
     if is_indexed and not isinstance(given, IterableDataset):
         return _Rows(given)  # A data set, whose rows are read only when they are asked for.
     if not isinstance(given, Iterable):
         raise ArgumentError(f"calibration is a file, a folder or a list, not {given!r:.80}.")
-    return _located_in(itertools.islice(given, most_from_a_stream), is_stream=True)
+    return _records_in_items(itertools.islice(given, most_from_a_stream), is_stream=True)

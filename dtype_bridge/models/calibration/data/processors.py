@@ -24,6 +24,7 @@ class Processors:
 
     def __init__(self, model: nn.Module, given: Any) -> None:
         self._given = given
+        # The folder or hub name that the model was loaded from, or "" if it has none.
         self._origin = getattr(getattr(model, "config", None), "name_or_path", "")
 
     def _loaded(self, auto_class: str, what: str) -> Any:
@@ -62,7 +63,7 @@ class Processors:
         """
         if self.tokenizer.chat_template is not None:
             return Template(self.tokenizer)
-        with contextlib.suppress(ArgumentError):
+        with contextlib.suppress(ArgumentError):  # The model may have no processor to load.
             if getattr(self.processor, "chat_template", None) is not None:
                 return Template(self.processor)
         return None

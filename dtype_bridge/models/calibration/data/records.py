@@ -101,6 +101,7 @@ def _token_rows(given: object, mask: object = True) -> list[list[int]]:
         is_real = torch.as_tensor(mask).bool().expand(tokens.shape)
     except (TypeError, ValueError, RuntimeError):
         tokens = None
+    # An empty list becomes a floating tensor, so only one that has values is refused for that.
     if tokens is None or tokens.dim() > 2 or (tokens.numel() and tokens.is_floating_point()):
         raise ArgumentError(
             f"A sample is a text, a chat, tokens, an image or a recording, not {given!r:.80}. "
@@ -155,7 +156,7 @@ class _FieldReader:
             items = value if isinstance(value, list) else [value]
             self._record.media += [Media(kind, item, self._folder) for item in items]
 
-    def _next_of_the_media(self, kind: str) -> Media:
+    def _pop_media(self, kind: str) -> Media:
         """Removes and returns the record's next image or recording, for a place in its chat.
 
         Raises if the record has none of this kind left.
@@ -166,18 +167,21 @@ class _FieldReader:
         raise ArgumentError(f"A chat has a place for one more {kind} than its record holds.")
 
     def _text_parts(self, text: str) -> Iterator[Part]:
-        """Yields the pieces of a text, with the record's media in place of <image> and <audio>.
+        """Splits a text at its <image> and <audio> markers, and yields the media in their places.
 
-        A marker for which the record has nothing left stays in the text.
+        "Look: <image> What is it?" yields "Look: ", the record's next image, and " What is it?".
+        Each image or recording is used once, and is removed from the record's `media`. A marker for
+        which none is left stays in the text.
         """
-        start = 0
+        text_start = 0  # Where the text that is not yet yielded begins.
         for marker in _MARKERS.finditer(text):
-            kind = marker[0].strip("<>\n")
-            if any(media.kind == kind for media in self._record.media):
-                yield text[start : marker.start()]
-                yield self._next_of_the_media(kind)
-                start = marker.end()
-        yield text[start:]
+            kind = marker.group().strip("<>\n")  # "image" or "audio".
+            has_media_left = any(media.kind == kind for media in self._record.media)
+            if has_media_left:
+                yield text[text_start : marker.start()]
+                yield self._pop_media(kind)
+                text_start = marker.end()
+        yield text[text_start:]
 
     def _media_part(self, part: Mapping[str, Any], part_type: str) -> Media:
         """Returns the image or recording in a part of a turn.
@@ -187,7 +191,7 @@ class _FieldReader:
         kind = _PART_KINDS[part_type]
         content = _content_of(part, part_type)
         if content is None:
-            return self._next_of_the_media(kind)
+            return self._pop_media(kind)
         return Media(kind, content, self._folder)
 
     def _parts(self, part: Any) -> Iterator[Part]:
@@ -224,7 +228,11 @@ class _FieldReader:
         return Turn(_ROLES.get(role, role), nonempty_parts, others)
 
     def _prompt_messages(self, prompt: Any) -> list[Mapping[str, Any]]:
-        """Returns a prompt as turns. One that is no chat makes the record an instruction."""
+        """Returns a prompt as turns. A plain prompt becomes one user turn, with any context field.
+
+        The record is then marked `is_instruction`, so that a model with no chat template can take
+        it as plain text.
+        """
         if is_chat(prompt):
             return list(prompt)
         context = self._take(*_CONTEXTS)
@@ -338,7 +346,10 @@ def _names_a_media_file(text: str) -> bool:
 
 
 def _field_for(given: object) -> str | None:
-    """Returns the field that would hold a bare value. It is None for fields, or lists of tokens."""
+    """Returns the field name under which to read a bare item, such as "text" for a sentence.
+
+    It is None for anything else, such as a dict that has its own fields, or a list of tokens.
+    """
     if isinstance(given, str):
         return "file_name" if _names_a_media_file(given) else "text"
     if is_chat(given):

@@ -76,9 +76,10 @@ def _chosen_records(data: CalibrationData) -> list[DataRecord]:
     """
     _check_counts(data)
     count = data.samples or _SAMPLES
+    # Each raw record, with the folder where its relative paths start.
     located = records_of(data.given, most_from_a_stream=_FROM_A_STREAM * count)
-    records = {}
-    unused: dict[str, None] = {}
+    records = {}  # By their index in the data.
+    unused: dict[str, None] = {}  # An ordered set of the fields that calibration does not read.
     for index in _reading_order(len(located), count):
         raw_record, folder = located[index]
         record = record_of(raw_record, folder)
@@ -125,6 +126,11 @@ class _SampleMaker:
     """Makes the model's inputs of records. `with_weights` gives a model that can generate."""
 
     def __init__(self, model: Any, data: CalibrationData, with_weights: Callable[[], Any]) -> None:
+        """Finds what the model takes, and how long a window of tokens may be.
+
+        `model` may be on the meta device. `with_weights` loads it, and is called at most once: when
+        an encoder-decoder has to generate its decoder's tokens.
+        """
         self._model = model
         self._with_weights = functools.cache(with_weights)
         self._processors = Processors(model, data.processor)
@@ -138,7 +144,8 @@ class _SampleMaker:
         for field in "max_position_embeddings", "max_target_positions":
             if positions := getattr(text_config, field, None):
                 self._length = min(self._length, positions - 2)  # RoBERTa keeps two for itself.
-        self.left_out: dict[str, None] = {}  # By the chat template.
+        # An ordered set of what the chat template has left out so far, such as "tools".
+        self.left_out: dict[str, None] = {}
 
     @functools.cached_property
     def _cutter(self) -> WindowCutter:
@@ -175,7 +182,9 @@ class _SampleMaker:
         """Returns the model's inputs for a window. Raises for a token outside its vocabulary."""
         tokens = torch.tensor([window], device="cpu")
         if not self._is_transformers:
-            return {"input_ids" if self._takes_text else _ONLY_ARGUMENT: tokens}
+            # If its forward has no input_ids, the tokens are passed by position, as model(tokens).
+            key = "input_ids" if self._takes_text else _ONLY_ARGUMENT
+            return {key: tokens}
         vocabulary_size = self._model.get_input_embeddings().num_embeddings
         if tokens.min() < 0 or tokens.max() >= vocabulary_size:
             raise ArgumentError(
@@ -211,7 +220,7 @@ class _SampleMaker:
                 if part_type != "text":  # The part holds its Media under its type's name.
                     part[part_type] = self._decoded(part[part_type])
 
-    def _with_text(self, record: DataRecord) -> Sample:
+    def _sample_of_text_and_media(self, record: DataRecord) -> Sample:
         """Returns the inputs of a model that takes text with its images or audio.
 
         A record that is no chat is made into one, in which the user asks about its media. The
@@ -229,7 +238,7 @@ class _SampleMaker:
         options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
         return dict(processor.apply_chat_template(messages, **options, **record.template_options))
 
-    def _without_text(self, media: Media) -> list[Sample]:
+    def _samples_of_media(self, media: Media) -> list[Sample]:
         """Returns the inputs of a model that takes no text.
 
         That is one sample for an image, and one for each chosen 30 seconds of a recording.
@@ -283,11 +292,11 @@ class _SampleMaker:
         decoder_input_ids.
         """
         if self._takes_text:
-            samples = [self._with_text(record)]
+            samples = [self._sample_of_text_and_media(record)]
         elif record.turns:
             raise ArgumentError("The data has chats, and the model takes no text.")
         else:
-            samples = [sample for media in record.media for sample in self._without_text(media)]
+            samples = [sample for media in record.media for sample in self._samples_of_media(media)]
         if self._has_decoder:
             # The text is a transcript only if it describes one sample, and the encoder has not
             # taken it.
@@ -298,7 +307,7 @@ class _SampleMaker:
 
 
 def token_count(samples: Iterable[Sample]) -> int:
-    """Counts the tokens of the text, or else those that a decoder is given."""
+    """Returns the number of input_ids. A sample that has none counts its decoder_input_ids."""
     rows = [sample.get("input_ids", sample.get("decoder_input_ids")) for sample in samples]
     return sum(row.numel() for row in rows if row is not None)
 

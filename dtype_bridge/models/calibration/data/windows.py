@@ -12,7 +12,7 @@ Window = tuple[int, ...]
 
 
 def spread(items: Sequence[_Item], count: int) -> list[_Item]:
-    """Returns up to `count` of the items, from all over the sequence."""
+    """Returns up to `count` evenly spaced items: [0, 3, 6] for 3 of range(10)."""
     count = min(count, len(items))
     return [items[index * len(items) // count] for index in range(count)]
 
@@ -32,6 +32,7 @@ class WindowCutter:
         self._length = length
         self._count = count
         # Any short text shows which special tokens the tokenizer puts before and after a prompt.
+        # For BERT, "a" gives [CLS] a [SEP] with the mask [1, 0, 1]: prefix [CLS], and suffix [SEP].
         framed = tokenizer("a", return_special_tokens_mask=True)
         is_special = framed["special_tokens_mask"]
         text_start = is_special.index(0) if 0 in is_special else len(is_special)
@@ -41,14 +42,17 @@ class WindowCutter:
         )
 
     def _tokens(self, text: str) -> list[int]:
-        """Tokenizes the text, or stretches from all over it if it is far more than is wanted."""
-        stretch_characters = _CHARACTERS_A_TOKEN * self._length
+        """Returns the text's tokens, with no special tokens added.
+
+        Of a text far longer than `count` windows, only `count` evenly spaced stretches are used.
+        """
+        stretch_characters = _CHARACTERS_A_TOKEN * self._length  # Enough to fill one window.
         if len(text) > stretch_characters * self._count:
             starts = spread(range(0, len(text), stretch_characters), self._count)
             text = "\n".join(text[start : start + stretch_characters] for start in starts)
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _framed(self, tokens: Sequence[int]) -> list[Window]:
+    def _with_special_tokens(self, tokens: Sequence[int]) -> list[Window]:
         """Cuts the tokens into windows, each between the tokenizer's special tokens."""
         room = max(self._length - len(self._special_prefix) - len(self._special_suffix), 1)
         return [
@@ -61,10 +65,13 @@ class WindowCutter:
         tokens = self._tokens(text)
         if tokens.count(self._tokenizer.unk_token_id) > len(tokens) / 2:
             raise ArgumentError(f"The tokenizer knows few of the words of {text!r:.60}.")
-        return self._framed(tokens)
+        return self._with_special_tokens(tokens)
 
     def of_chat(self, text: str) -> list[Window]:
-        """Returns a chat's windows. The first has the template's special tokens already."""
+        """Returns the windows of a chat that its template has rendered as `text`.
+
+        The template has put special tokens at the start, so only the later windows get them added.
+        """
         tokens = self._tokens(text)
         first_window = cut_tokens(tokens[: self._length], self._length)  # A list of one, or none.
-        return first_window + self._framed(tokens[self._length :])
+        return first_window + self._with_special_tokens(tokens[self._length :])
