@@ -141,7 +141,7 @@ class Batches:
         return twin
 
     def share_of(self, items: list[_Value]) -> list[_Value]:
-        """Returns this rank's share of a list that every rank has."""
+        """Returns this rank's share of a list that every rank has: every n-th item, for n ranks."""
         if self.group is None:
             return items
         return items[distributed.get_rank(self.group) :: distributed.get_world_size(self.group)]
@@ -161,6 +161,6 @@ class Batches:
         return by_rank
 
     def require_some(self, count: int) -> None:
-        """Raises unless some rank had something to count. `count` is this rank's."""
+        """Raises if no rank had any data. `count` is this rank's number of batches or tokens."""
         if not sum(self.gathered(count)):
             raise ArgumentError("Calibration needs at least one batch.")

@@ -58,6 +58,7 @@ class BlockOrder(Observer):
     watches_functions = True
 
     def __init__(self, layers_outside_blocks: Collection[str]) -> None:
+        """`layers_outside_blocks` names the layers that are calibrated last, such as lm_head."""
         self.modules = layers_outside_blocks
         self.repeated: set[str] = set()  # The blocks that one run called more than once.
         # For each block, those that came just before it in some run.
@@ -76,8 +77,12 @@ class BlockOrder(Observer):
         self._called = []
 
     def before_module(self, call: ModuleCall) -> None:
-        """Notes the blocks' outputs that feed a layer outside the blocks, such as the lm_head."""
-        self._needs[REST] |= self._origins_of((call.args, call.kwargs))
+        """Notes the blocks' outputs that feed a layer outside the blocks, such as the lm_head.
+
+        Such layers (REST) are calibrated after all the blocks, so those outputs are kept till then.
+        """
+        block_outputs_read = self._origins_of((call.args, call.kwargs))
+        self._needs[REST] |= block_outputs_read
 
     def after_function(self, call: FunctionCall, output: object) -> object:
         """Notes that a function's outputs come from the same blocks' outputs as its inputs do.
@@ -91,7 +96,8 @@ class BlockOrder(Observer):
         origins = self._origins_of(call.inputs)
         if call.name == "__setitem__":  # It writes to its first argument, and returns nothing.
             outputs = call.inputs[:1]
-        if not outputs or not all(x.is_floating_point() for x in outputs):
+        gives_only_float_tensors = bool(outputs) and all(x.is_floating_point() for x in outputs)
+        if not gives_only_float_tensors:
             # The model may branch on an index or a Python number, so the outputs that it came from
             # are kept to the end.
             self._needs[REST] |= origins
@@ -102,6 +108,7 @@ class BlockOrder(Observer):
 
     @contextlib.contextmanager
     def inside_a_block(self) -> Iterator[None]:
+        """Stops following torch functions until the context ends."""
         self._is_in_block = True
         try:
             yield

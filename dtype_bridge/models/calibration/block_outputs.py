@@ -35,10 +35,10 @@ def result_of(block: nn.Module, args: Args, kwargs: Kwargs) -> BlockResult:
     before = {key: dict(given) for key, given in dicts.items()}
     # The class's forward, since the instance's may have been replaced.
     output = type(block).forward(block, *args, **kwargs)
-    added = {
-        key: {name: value for name, value in given.items() if before[key].get(name) is not value}
-        for key, given in dicts.items()
-    }
+    added = {}  # For each dict, the items that the block added or replaced.
+    for key, after in dicts.items():
+        old = before[key]
+        added[key] = {name: value for name, value in after.items() if old.get(name) is not value}
     return BlockResult(output, added)
 
 
@@ -71,6 +71,7 @@ def _corner(whole: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _is_corner_of(part: Tensor, whole: Tensor) -> bool:
+    """Returns whether `part` equals a leading slice of `whole`, such as whole[:10, :10]."""
     if (part.dim(), part.dtype) != (whole.dim(), whole.dtype):
         return False
     return torch.equal(part, _corner(whole, part.shape))
@@ -89,7 +90,8 @@ class BlockOutputs:
         # Each result is held flattened: its leaves, with a _Kept for each tensor, and its
         # structure.
         self._results: dict[tuple[str, int], tuple[list[Any], Any]] = {}  # By block and sample.
-        self._kept: dict[int, dict[LeafKey, _Kept]] = defaultdict(dict)  # By sample.
+        # For each sample, the tensors of `_results` that still have their values.
+        self._kept: dict[int, dict[LeafKey, _Kept]] = defaultdict(dict)
         self._latest: dict[LeafKey, _Storage] = {}  # The storage that each output last went to.
 
     def has(self, block: str, sample: int) -> bool:

@@ -98,15 +98,17 @@ class BlockwiseModel:
         all_batches = Batches(model, range(len(samples)), self._run, across_ranks)
         self._batches = all_batches.only(all_batches.share_of(list(range(len(samples)))))
         self._outputs = BlockOutputs(device)
-        self._modules: dict[str, set[str]] = {}  # Of each block, and of REST.
+        # For each part, which is a block or REST: its modules' paths, and the tensors to load.
+        self._modules: dict[str, set[str]] = {}
         self._tensors: dict[str, list[ModelTensor]] = {}
 
         self._current = REST  # The block that is being calibrated.
-        self._needed: Container[LeafKey] | None = None  # Set while the current outputs are kept.
+        # The blocks' outputs that later parts read. While it is None, runs keep no results.
+        self._needed: Container[LeafKey] | None = None
         self._done: set[str] = set()  # The blocks whose results are replayed.
         self._sample = 0  # The index of the sample that is running.
         self._called: set[str] = set()  # The blocks that this run has called.
-        self._placeholders: dict[object, Tensor] = {}
+        self._placeholders: dict[object, Tensor] = {}  # This run's NaNs for outputs not kept.
 
     def _part_of(self, path: str) -> str:
         """Returns the innermost block that is or holds this module, or else REST."""
@@ -174,7 +176,7 @@ class BlockwiseModel:
         try:
             # `for_model` copies the sample to the device, with its floats in the model's dtype.
             output = model(**for_model(self._samples[sample], model, self._device))
-        except _EndOfRun as end:
+        except _EndOfRun as end:  # `_call_block` raises it to skip the rest of the model.
             return end.result
         return output if self._current == REST else None
 
@@ -192,7 +194,8 @@ class BlockwiseModel:
     def _probe(self) -> BlockOrder:
         """Runs the largest sample of each kind through the whole model, a block at a time.
 
-        Returns the observer, which has then seen the order of the blocks and what each needs.
+        Returns the observer, which has then seen the order of the blocks, and which outputs of
+        earlier blocks each one reads.
         """
         # The modules in no block whose weights can be converted, such as the lm_head.
         outside_blocks = [
@@ -268,11 +271,14 @@ class BlockwiseModel:
         return Stage(part, runner, self._modules[part], spare_bytes, before_last_pass)
 
     def _keep_outputs(self, needed: Container[LeafKey]) -> None:
-        """Makes the runs from now on keep those of the current block's outputs that are needed."""
+        """Makes the runs from now on store the current block's result, for later stages to replay.
+
+        Only the outputs in `needed`, which later parts of the model read, keep their values.
+        """
         self._needed = needed
 
     def _run_samples_without_result(self, block: str) -> None:
-        """Runs each sample for which the current block's result has not been kept yet."""
+        """Runs each sample that has no stored result for the current block, so that it gets one."""
         with evaluating(self._model):
             for sample in self._batches:
                 if not self._outputs.has(block, sample):

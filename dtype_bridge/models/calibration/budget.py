@@ -155,7 +155,8 @@ def _with_int8_experts(candidate: Plan) -> Plan:
 
 
 def _converting_nothing(candidate: Plan, survey: Survey) -> Plan:
-    """Returns the plan with every weight unconverted. One that has no reason for that gets one."""
+    """Returns the plan with every weight unconverted, which is the candidate for a None scheme."""
+    # The survey's entries convert nothing, and have a reason only if they cannot be converted.
     unconverted = {
         name: replace(entry, reason=entry.reason or LEFT_UNQUANTIZED)
         for name, entry in survey.layers.items()
@@ -269,8 +270,8 @@ def fit(
     """
     survey = Survey(model)
     require_ordinary(survey)  # Raises if the model is converted already.
-    # "not >= 0" refuses NaN too.
-    if isinstance(max_bytes, bool) or not isinstance(max_bytes, Real) or not float(max_bytes) >= 0:
+    is_number = isinstance(max_bytes, Real) and not isinstance(max_bytes, bool)
+    if not is_number or not float(max_bytes) >= 0:  # "not >= 0" refuses NaN too.
         raise ArgumentError(f"max_bytes is a number of bytes, not {max_bytes!r}.")
     # Check that the smallest option of each unit fits, before anything is run.
     plans = _candidate_plans(survey, schemes, options)

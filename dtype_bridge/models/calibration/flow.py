@@ -55,7 +55,11 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _children_in_other_stages(stage: Stage) -> set[str]:
-    """Returns the children of the stage's modules that belong to another, and so are not seen."""
+    """Returns the modules that are outside the stage, and whose parent is inside it.
+
+    For the stage that holds the list "layers" but none of its blocks, they are "layers.0" and so
+    on. A tensor that goes into one of them cannot be followed further.
+    """
     return {
         name
         for name in stage.runner.survey.modules
@@ -143,6 +147,7 @@ class FlowObserver(Observer):
     sees_output_first = True
 
     def __init__(self, stage: Stage, through_products: bool) -> None:
+        """Watches the stage's linear layers and norms, and where a tensor can leave the stage."""
         survey = stage.runner.survey
         # `aliases` has all the names of each module. One that has several goes by the first.
         in_stage = [name for name, *_ in survey.aliases.values() if name in stage.modules]
@@ -169,29 +174,32 @@ class FlowObserver(Observer):
 
     def before_batch(self, batch: object) -> None:
         self._depth = 0
+        # It may go to `check_batches` later, by when the model may have written to the original.
         self._new_batch = [copied(batch)]
 
     def before_module(self, call: ModuleCall) -> None:
-        """Notes the source and the squares of a linear layer's input.
+        """Records where a module's input came from, to tell which modules can be smoothed.
 
-        The input of a norm, or of a module of another stage, escapes.
+        A linear layer can undo a scale on its input. So it notes the norm or linear layer that made
+        that input (its source), and each channel's sum of squares, from which the scale is chosen.
+        A norm or a module of another stage cannot, so the sources of its inputs are ruled out.
         """
         inputs = tensors_in((call.args, call.kwargs))
         if self._is_source(call.name):
-            self._depth += 1
+            self._depth += 1  # The functions inside a norm or a linear layer are not followed.
         if call.name in self._linears:
-            # The source is None for an input that came from no source.
-            self.flow.sources[call.name].add(self._source_of.get(inputs[0]))
-            rows = unpadded_rows(inputs[0], call.batch).float()
+            source = self._source_of.get(inputs[0])  # None if it came from anything else.
+            self.flow.sources[call.name].add(source)
+            rows = unpadded_rows(inputs[0], call.batch).float()  # [tokens, channels]
             self.flow.add_squares(call.name, rows.square().sum(0).cpu())
         elif call.name in self._norms or call.name in self._in_other_stages:
             self._escape(inputs)
 
     def _note_source(self, call: ModuleCall, output: Tensor) -> None:
-        """Records that `output` came from this source.
+        """Records that `output` came from this norm or linear layer.
 
-        At the source's first call, the batch is added to `check_batches`. If the source is a norm,
-        its weight offset is found then too.
+        At the module's first call, the batch is added to `check_batches`, on which the smoothing is
+        verified later. For a norm, it also finds the offset c in its gain of weight + c.
         """
         self._source_of[output] = call.name
         self.flow.epsilon = max(self.flow.epsilon, torch.finfo(output.dtype).eps)
@@ -206,7 +214,10 @@ class FlowObserver(Observer):
             self.flow.offsets[call.name] = offset
 
     def after_module(self, call: ModuleCall, output: object) -> object:
-        """Records a source's output. A source whose output the whole model returns escapes."""
+        """Starts to follow the output of a norm or a linear layer.
+
+        If the whole model returns such an output, the module that made it cannot be smoothed.
+        """
         if self._is_source(call.name):
             self._depth -= 1
             if isinstance(output, Tensor):
@@ -237,10 +248,10 @@ class FlowObserver(Observer):
         return None
 
     def after_function(self, call: FunctionCall, output: object) -> object:
-        """Passes a source on from the input that carries its scale. The other inputs escape.
+        """Follows the output of a norm or a linear layer (a source) through a torch function.
 
-        `_source_of` maps a tensor to the source whose scale it would have. A call inside a source
-        is ignored. A source whose parameter the function takes is noted in `flow.read`.
+        If a scale on one input would pass to the output, as in relu(x), the output gets that
+        input's source. The sources of all other inputs escape: they cannot be smoothed.
         """
         is_inside_source = self._depth != 0
         if is_inside_source:
@@ -258,4 +269,5 @@ class FlowObserver(Observer):
         return output
 
     def after_batch(self, output: object) -> None:
+        """Rules out smoothing the modules whose outputs the run returns, as they would change."""
         self._escape(tensors_inside(output))

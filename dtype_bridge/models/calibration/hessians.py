@@ -49,8 +49,9 @@ class _Sum(NamedTuple):
 
     def add_rows(self, matrix: int, x: Tensor) -> None:
         """Adds the upper triangle of x^T x to the matrix of this index, and counts the rows."""
-        columns = x.mT.float().contiguous()
-        # A GPU is quicker with one large product.
+        columns = x.mT.float().contiguous()  # [inputs, rows of x]
+        # A panel is a band of rows of the result. It is computed only from the diagonal on, which
+        # saves up to half the work on a CPU. A GPU is quicker with one large product.
         panel_size = _PANEL if x.is_cpu else len(columns)
         for start in range(0, len(columns), panel_size):
             panel = slice(start, start + panel_size)
@@ -75,7 +76,11 @@ class _LatestInput(NamedTuple):
 
 
 def _hessian_shape(layer: nn.Module, entry: LayerPlan) -> tuple[int, int]:
-    """Returns how many Hessians a weight has, and the size of each."""
+    """Returns how many Hessians a weight has, and the number of inputs that each is for.
+
+    A convolution has one for each group, over its channels and kernel taps. A stack has one for
+    each expert, and any other weight has one.
+    """
     if kind_of(layer) is CONV:
         return typing.cast(Convolution, layer).groups, math.prod(entry.shape[1:])
     count = entry.shape[0] if entry.batch_dims else 1
@@ -122,7 +127,7 @@ def _sum_for_linear(layer: nn.Module, entry: LayerPlan, x: Tensor, batch: object
     matrix_count, in_features = _hessian_shape(layer, entry)
     total = _Sum.zeros(matrix_count, in_features, x.device)
     rows = unpadded_rows(x, batch)
-    if rows.shape[-1] == in_features:
+    if rows.shape[-1] == in_features:  # A subclass's forward may reshape its input first.
         total.add_rows(0, rows)
     return total
 
@@ -165,10 +170,12 @@ class _Round(Observer):
     """
 
     def __init__(self, layers: Mapping[str, LayerPlan], experts: Mapping[str, slice]) -> None:
+        """`layers` has the weights to measure, and `experts` which experts of each stack."""
         self.layers = layers
-        self.experts = experts  # Those of each stack that this round measures.
-        self.sums: dict[tuple[str, ...], _Sum] = {}  # By the weights that share each.
-        self._names_in = by_module(layers)
+        self.experts = experts
+        # Each sum of X^T X, by the weights that were given that X, such as ("q", "k", "v").
+        self.sums: dict[tuple[str, ...], _Sum] = {}
+        self._names_in = by_module(layers)  # The names of each module's weights.
         self.modules = list(self._names_in)
         self._latest: _LatestInput | None = None
 
@@ -225,7 +232,7 @@ class _Round(Observer):
         self._latest = _LatestInput(x, version, total, readers=[name])
 
     def flush(self) -> None:
-        """Adds the latest input's sum to `sums`."""
+        """Moves the latest input's X^T X into `sums`, under the weights that were given it."""
         if self._latest is None:
             return
         readers = tuple(self._latest.readers)
@@ -254,12 +261,15 @@ def _damp_(total: _Sum) -> None:
 
 
 def _added_up(sums: list[_Sum], survey: Survey, entry: LayerPlan, experts: slice) -> _Sum:
-    """Returns the total of a weight's sums, which cover these experts, and is zero for none."""
+    """Adds up the partial sums of X^T X of the weight `entry`. With no sums, the total is zero.
+
+    For a stack, `experts` is the slice that the sums are for. Otherwise it is slice(None).
+    """
     is_stack = entry.batch_dims > 0
     if is_stack and len(sums) == 1:  # No other weight shares it, so it needs no copy.
         return sums[0]
     matrix_count, in_features = _hessian_shape(survey.modules[entry.module], entry)
-    matrices_in_piece = len(range(matrix_count)[experts])
+    matrices_in_piece = len(range(matrix_count)[experts])  # The slice's length.
     total = _Sum.zeros(matrices_in_piece, in_features, survey.device_of(entry.module))
     for partial_sum in sums:
         total.add_(partial_sum)
@@ -352,6 +362,7 @@ class _EarlyStop(Observer):
         self._calls_left = math.inf
 
     def before_batch(self, batch: object) -> None:
+        """Expects as many calls of the modules as this batch made in the first round."""
         counts = next(self._counts, None)
         if counts is None:  # The first round had fewer batches, so this one runs to its end.
             self._calls_left = math.inf
@@ -359,12 +370,18 @@ class _EarlyStop(Observer):
             self._calls_left = sum(counts[name] for name in self.modules)
 
     def before_module(self, call: ModuleCall) -> None:
+        """Counts a call, and ends the run at the last one that is expected for this batch.
+
+        Only the module's input is needed, and the observers before this one have seen it.
+        """
         self._calls_left -= 1
         if self._calls_left <= 0:
             raise StopRun
 
 
-def _ties_to_measure(survey: Survey, layers: Mapping[str, LayerPlan]) -> dict[str, list[str]]:
+def _holders_of_measured_weights(
+    survey: Survey, layers: Mapping[str, LayerPlan]
+) -> dict[str, list[str]]:
     """Maps each quantized weight that gets a Hessian to all the layers that hold it.
 
     A tied weight is listed under its first layer. A weight is left out unless all its layers are of
@@ -393,7 +410,10 @@ def _round_for(
 
 
 def _progress_steps(batches: Batches, rounds: list[list[_Piece]]) -> int | None:
-    """Returns a step for each run of a batch and one for each Hessian, if the runs are counted."""
+    """Returns the progress bar's length: a step for each run of a batch, and for each Hessian.
+
+    It is None if the number of batches is unknown, and 0 if there are none.
+    """
     run_count = batches.steps(len(rounds))
     if not run_count:
         return run_count
@@ -415,7 +435,7 @@ def each_hessian(
     """
     runner = stage.runner
     survey = runner.survey
-    holders_of = _ties_to_measure(survey, layers)
+    holders_of = _holders_of_measured_weights(survey, layers)
     # With nothing to measure, one empty round still runs for the observers alongside.
     rounds = _split_into_rounds(survey, holders_of, layers, stage.spare_bytes) or [[]]
     counter = _CallCounter(list(by_module(layers)))  # It tells later rounds when they can stop.

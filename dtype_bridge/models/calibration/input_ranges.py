@@ -50,6 +50,7 @@ class ReachObserver(Observer):
         self._used: set[str] = set()
 
     def before_module(self, call: ModuleCall) -> None:
+        """Marks all the weights of the called layer as used."""
         self._used.update(self._names_in[call.name])
 
     def after_function(self, call: FunctionCall, output: object) -> object:
@@ -77,9 +78,13 @@ class RangeObserver(Observer):
         smoothing: Smoothing | None = None,
         percentile: float | None = None,
     ) -> None:
+        """Watches the inputs of `layers`, and the KV caches of the attention modules in `caches`.
+
+        With a `percentile`, the inputs' ranges are clipped there. Those of the caches never are.
+        """
         self._batches = runner.batches
         self._layers = layers
-        self._names_in = by_module(layers)
+        self._names_in = by_module(layers)  # The names of each module's weights.
         self._smoothing = smoothing or Smoothing()
         self.modules = [*self._names_in, *caches]
         self._inputs = defaultdict[str, ValueRange](lambda: ValueRange(percentile))
@@ -87,11 +92,13 @@ class RangeObserver(Observer):
         self._values = defaultdict[str, ValueRange](ValueRange)
 
     def before_module(self, call: ModuleCall) -> None:
-        """Observes a layer's inputs. For an attention, it wraps the KV cache among the arguments.
+        """Records the range of a layer's inputs, or prepares to record an attention's KV cache.
 
-        The wrapper passes the keys and values through `_observe_cache` before they are stored.
+        An attention makes its keys and values inside its forward. So the cache among its arguments
+        is swapped for a wrapper that passes them through `_observe_cache` as they are written.
         """
-        if call.name in self._names_in:
+        is_layer = call.name in self._names_in  # Any other watched module is an attention.
+        if is_layer:
             self._observe_inputs(call)
             return
         observe = functools.partial(self._observe_cache, call)
@@ -138,7 +145,10 @@ class RangeObserver(Observer):
         return {name: ranges.get(name) for name in self._layers}
 
     def caches(self) -> dict[str, CachePlan]:
-        """Returns the caches that were written to. Some layers read another layer's."""
+        """Returns the largest key and value magnitudes of each attention, over all ranks.
+
+        An attention that wrote to no cache, as one that reads another layer's does, is left out.
+        """
         keys = self._over_all_ranks(self._keys, "keys")
         values = self._over_all_ranks(self._values, "values")
         return {

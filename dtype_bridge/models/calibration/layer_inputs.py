@@ -58,9 +58,10 @@ def _experts_argument_without_padding(num_experts: int, is_real: Tensor, x: Tens
     `is_real` is False for padding. `x` is [tokens, n], or in Llama 4, which repeats the tokens for
     each expert, [num_experts * tokens, n]. Any other tensor is returned as it is.
     """
-    if x.dim() != 2 or len(x) not in (is_real.numel(), num_experts * is_real.numel()):
+    tokens = is_real.numel()
+    if x.dim() != 2 or len(x) not in (tokens, num_experts * tokens):
         return x
-    repeats = len(x) // is_real.numel()
+    repeats = len(x) // tokens
     return x[is_real.flatten().repeat(repeats).to(x.device)]
 
 

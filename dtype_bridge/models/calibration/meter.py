@@ -41,6 +41,7 @@ class Meter(OperatorObserver):
     """Runs a quantized copy beside each layer and operator, and sums the error."""
 
     def __init__(self, survey: Survey, layers: dict[str, LayerPlan], plan: Plan) -> None:
+        """`layers` has the weights to measure, and `plan` the operators with their ranges."""
         super().__init__(survey, layers)
         self.plan = plan
         conversion = Conversion(ModelSource(survey), layers)
@@ -52,7 +53,8 @@ class Meter(OperatorObserver):
             for module, names in self.names_in.items()
         }
         self.energies: dict[str, Energies] = defaultdict(Energies)
-        self._approximate: tuple[str, Tensor] | None = None  # Of the operator that is running.
+        # The name and the quantized result of the running operator, or None if it is unquantized.
+        self._approximate: tuple[str, Tensor] | None = None
 
     def _add(self, name: str, exact: Tensor, approximate: Tensor) -> None:
         """Adds the squares of an output and of its error to `energies[name]`, without padding."""
@@ -77,12 +79,15 @@ class Meter(OperatorObserver):
         """
         self._approximate = None
         running = self.operator_of(call)  # None unless the call is one that can be quantized.
-        entry = None if running is None else self.plan.operators.get(running.name)
-        if running is not None and entry is not None and entry.activations is not None:
-            # `scale_rows` has each input's calibrated scale and zero point. With write=False, an
-            # in-place call leaves its input as it is.
-            result = run_quantized(running.call, entry, scale_rows(entry), write=False)
-            self._approximate = running.name, result
+        if running is None:
+            return
+        entry = self.plan.operators.get(running.name)
+        if entry is None or entry.activations is None:  # The plan does not quantize it.
+            return
+        # `scale_rows` has each input's calibrated scale and zero point. With write=False, an
+        # in-place call leaves its input as it is.
+        result = run_quantized(running.call, entry, scale_rows(entry), write=False)
+        self._approximate = running.name, result
 
     def after_function(self, call: FunctionCall, output: Any) -> object:
         """Adds up the error of the quantized result that `before_function` kept, if any."""

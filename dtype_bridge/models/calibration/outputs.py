@@ -34,7 +34,7 @@ def _usual_class_axis(model: nn.Module, y: Tensor, output: object, is_named: boo
     """Returns the axis of `y` that has the classes, or None if `y` is not logits.
 
     `y` is the tensor that was picked from `output`. `is_named` says whether it was found under one
-    of `_LOGITS_KEYS`.
+    of `_LOGITS_KEYS`, "logits" or "out", and so is known to be logits.
     """
     if not is_named:
         # A dict with no logits has features, such as last_hidden_state. diffusers returns latents.
@@ -53,6 +53,7 @@ def _main_tensor(output: object) -> tuple[Tensor, bool]:
     if there is no floating tensor.
     """
     fields = dict(output) if isinstance(output, Mapping) else {}
+    # The logits may be an item or an attribute. A key that the output lacks gives None.
     logits_fields = [fields.get(key, getattr(output, key, None)) for key in _LOGITS_KEYS]
     candidates = [*logits_fields, *tree_leaves(fields or output)]
     floats = [y for y in candidates if isinstance(y, Tensor) and y.is_floating_point()]

@@ -24,7 +24,7 @@ from dtype_bridge.models.subclasses import Derived
 QUERIES = {"__get__", "__len__", "dim", "size", "numel", "is_contiguous", "is_floating_point"}
 
 
-MIN_SPARE_BYTES = 256 << 20  # Of a stage.
+MIN_SPARE_BYTES = 256 << 20  # The least memory that a Stage may use beside its weights.
 
 
 class StopRun(Exception):
@@ -100,7 +100,7 @@ class Observer:
         pass
 
     def before_module(self, call: ModuleCall) -> None:
-        """It may replace the call's arguments."""
+        """Is called before each of `modules` runs. It may replace `call.args` and `call.kwargs`."""
 
     def after_module(self, call: ModuleCall, output: object) -> object:
         """Returns the output to go on with. It is given None if the module raised."""
@@ -114,7 +114,7 @@ class Observer:
         return output
 
     def after_batch(self, output: object) -> None:
-        """It is given None if the run was stopped."""
+        """Is called with the model's output, or with None if an observer stopped the run."""
 
 
 class _Dispatcher(TorchFunctionMode):
@@ -128,6 +128,7 @@ class _Dispatcher(TorchFunctionMode):
 
     @contextlib.contextmanager
     def _observing(self) -> Iterator[None]:
+        """Marks a callback as running, so that the calls that it makes trigger no callbacks."""
         self._is_observing = True
         try:
             yield
@@ -215,6 +216,7 @@ class Runner:
     def _output(self, dispatcher: _Dispatcher, batch: object) -> object:
         """Runs one batch. Returns the model's output, or None if an observer stopped the run."""
         dispatcher.batch = batch
+        # As a TorchFunctionMode, the dispatcher intercepts every torch function while it is active.
         mode = dispatcher if dispatcher.function_observers else contextlib.nullcontext()
         with contextlib.suppress(StopRun), mode:
             return self.batches.run(self.survey.model, batch)
@@ -251,6 +253,7 @@ class Runner:
 
 
 def _is_cut_by_tensor_parallelism(layer: nn.Module) -> bool:
+    """Returns whether the layer runs on shards. FSDP's do not count, as it gathers them to run."""
     has_shards = any(map(is_dtensor, layer.parameters(recurse=False)))
     return has_shards and not is_managed_by_fsdp(layer)
 

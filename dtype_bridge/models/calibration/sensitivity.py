@@ -38,10 +38,11 @@ _NEEDS_GRADIENT = "Measuring each layer takes a backward pass through the model"
 def _loss(rows: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
     """Returns the cross-entropy with sampled labels, or else a random projection of the rows.
 
-    `rows` is the model's output as [tokens, classes], and they get the projection unless they
-    `are_logits`. Raises if a row holds NaN, or has no finite value. A logit of -inf is allowed.
+    `rows` is the model's output as [tokens, classes]. Logits get the cross-entropy, and any other
+    output the projection. Raises if a row holds NaN, or has no finite value. A logit may be -inf.
     """
-    if not rows.isfinite().any(1).all() or rows.isnan().any():
+    each_row_has_finite_value = rows.isfinite().any(1).all()
+    if not each_row_has_finite_value or rows.isnan().any():
         raise ArgumentError("The model's output held NaN or infinity.")
     if not are_logits:
         directions = torch.randn(
@@ -61,7 +62,11 @@ def _first_float(output: object) -> Tensor | None:
 
 
 class _Sensitivity(Observer):
-    """Sums the effect of each replacement, where its layer is called or its weight is read."""
+    """Estimates how much each replacement alone would change the model's output.
+
+    The original model runs. Gradient hooks compare each layer's output with its replacement's, and
+    add each token's (gradient . change)^2 to `totals`.
+    """
 
     watches_functions = True
     sees_output_first = True
@@ -69,25 +74,33 @@ class _Sensitivity(Observer):
     def __init__(
         self, survey: Survey, replacements: Mapping[str, nn.Module], class_axis: ClassAxis
     ) -> None:
-        self.modules = list(replacements)
-        self.totals: dict[str, float] = defaultdict(float)  # Of the modules that were measured.
+        """Starts a measurement of the surveyed model, which is the unconverted one.
+
+        `replacements` maps the name of each layer to measure to its converted copy. `class_axis`
+        says where the model's output has its classes, as in `compare`.
+        """
+        self.modules = list(replacements)  # The runner reports each call of these layers.
+        # For each layer that was reached, the sum over tokens of (gradient . change in output)^2.
+        self.totals: dict[str, float] = defaultdict(float)
         self.tokens = 0  # The rows of the model's outputs so far.
         self._survey = survey
         self._replacements = replacements
         self._class_axis = class_axis
-        # The key is the id() of the weight, as the original layer holds it.
+        # A parent may use a layer's weight and never call the layer, as nn.MultiheadAttention does.
+        # To spot that, each original weight (which `held` gives) is listed by its id().
         self._entry_of_weight = {
             id(held(survey.layer(name), entry.weight)): entry
             for name, entry in survey.layers.items()
             if entry.module in replacements
         }
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(0)  # For the loss's labels or directions.
         # This zero is added to each layer's output. Asking autograd for its gradient then computes
-        # the gradients of those outputs, and of no weight.
+        # the gradients of those outputs, and of no weight. The caller may be in inference mode,
+        # whose tensors autograd cannot use.
         with torch.inference_mode(False):
             self._anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
         self._depth = 0  # How many calls of the measured layers are running.
-        self._batch: object = None
+        self._batch: object = None  # The running batch, whose attention_mask marks the padding.
 
     def _add_effect(
         self,
@@ -149,6 +162,7 @@ class _Sensitivity(Observer):
         self._depth = 0
 
     def before_module(self, call: ModuleCall) -> None:
+        """Notes that a measured layer is running, so that its functions are not measured too."""
         self._depth += 1
 
     def after_module(self, call: ModuleCall, output: object) -> object:

@@ -54,6 +54,7 @@ class _OutputObserver(Observer):
                 self.excerpts.append(_excerpt(tensor))
 
     def after_module(self, call: ModuleCall, output: object) -> object:
+        """Keeps an excerpt of the output of the model, or of a pipeline's part, once a batch."""
         if call.name not in self._called:
             self._called.add(call.name)
             self._keep(output)
@@ -82,6 +83,7 @@ def _relative_error(expected: Tensor, actual: Tensor) -> float:
 
 
 def _set_data(parameter: Tensor, values: Tensor) -> None:
+    """Replaces a parameter's values, in inference mode only if the parameter was made in it."""
     with torch.inference_mode(parameter.is_inference()):
         parameter.data = values
 
@@ -160,7 +162,8 @@ class SmoothingCheck:
         fails, each half is tried in the same way. If the model has no floating output, all fail.
         """
         names = list(candidates)
-        if self._on_all_ranks(not self._expected):  # There is no output to judge by.
+        has_no_outputs = not self._expected  # Those of the unsmoothed model, to compare with.
+        if self._on_all_ranks(has_no_outputs):
             return names
         together = combined(candidates.values())
         nbytes = sum(self._parameter(name).nbytes for name in together.parameter_names)

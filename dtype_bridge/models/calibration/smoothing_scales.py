@@ -70,7 +70,11 @@ class _Member(NamedTuple):
 
 
 def _links(survey: Survey, flow: Flow) -> list[list[_Member]]:
-    """Returns lists that need one scale: a layer with its sources, or a parameter's holders."""
+    """Returns lists of modules, each of which has to use one scale. The lists may overlap.
+
+    A linear layer is listed with the modules that fed it, as q_proj is with input_layernorm.
+    Modules that share a parameter are listed twice: together as readers, and together as sources.
+    """
     links = []
     for layer, sources in flow.sources.items():
         named_sources = sorted(source for source in sources if source is not None)
@@ -105,10 +109,13 @@ def _reads_only_sources(reader: str, flow: Flow) -> bool:
 
 
 def _can_divide_output(source: str, flow: Flow) -> bool:
-    """Returns whether it ran as a linear layer or a known norm, and fed only linear layers."""
-    if source in flow.escaped:
+    """Returns whether the module's output can be divided by a scale, through its parameters.
+
+    It must have run as a linear layer or as a norm of a known form, and fed only linear layers.
+    """
+    if source in flow.escaped:  # Something other than a linear layer took its output.
         return False
-    ran_as_linear = source in flow.sources
+    ran_as_linear = source in flow.sources  # Its keys are the linear layers that ran.
     # A norm has an offset if it was seen to multiply by weight + offset.
     ran_as_known_norm = flow.offsets.get(source) is not None
     return ran_as_linear or ran_as_known_norm
@@ -143,7 +150,10 @@ def _weight_of(survey: Survey, name: str) -> Tensor:
 
 
 def _norm_weight_dividing_by(weight: Tensor, offset: float, scale: Tensor) -> Tensor:
-    """Returns the weight with which a norm's output is divided by the scale."""
+    """Returns the new weight that divides a norm's output by `scale`.
+
+    The norm multiplies by weight + offset, where the offset is 0, or 1 as in Gemma.
+    """
     return (weight.float() + offset) / scale.to(weight.device) - offset
 
 
@@ -158,7 +168,9 @@ def _rounded_norm_weight_and_scale(
     """
     new_weight = _norm_weight_dividing_by(weight, offset, scale).bfloat16().float()
     actual_scale = (weight.float() + offset) / (new_weight + offset)
-    is_usable = actual_scale.isfinite() & (actual_scale > 0) & (new_weight.half() == new_weight)
+    has_valid_scale = actual_scale.isfinite() & (actual_scale > 0)
+    fits_float16 = new_weight.half() == new_weight
+    is_usable = has_valid_scale & fits_float16
     return torch.where(is_usable, new_weight, weight), torch.where(is_usable, actual_scale, 1)
 
 

@@ -61,7 +61,7 @@ def _in_groups_across_stages(stage: Stage, layers: Mapping[str, LayerPlan]) -> s
     groups_elsewhere = {
         entry.group for entry in layers.values() if entry.module not in stage.modules
     }
-    groups_elsewhere.discard(None)
+    groups_elsewhere.discard(None)  # It stands for the layers that are in no group.
     return {entry.tensor_name for entry in layers.values() if entry.group in groups_elsewhere}
 
 
@@ -93,7 +93,10 @@ def _layers_in(stage: Stage, layers: Mapping[str, LayerPlan]) -> dict[str, Layer
 def _smoothing_in(
     stage: Stage, plan: Plan, layers: Mapping[str, LayerPlan], fixed: Collection[str]
 ) -> tuple[Smoothing, list[str]]:
-    """Returns the stage's smoothing, and the norms and layers where it would change an output."""
+    """Finds the smoothing of the stage's layers, which leaves the parameters in `fixed` alone.
+
+    Returns it with the norms and layers that were left out because smoothing changed an output.
+    """
     # A quantized product such as a * b has static scales that were found without smoothing. So if
     # the plan quantizes any operator, no smoothing scale may pass through a product.
     has_operators = any(entry.activations for entry in plan.operators.values())

@@ -16,7 +16,7 @@ class ValueRange:
         self.percentile = percentile
         self.low = math.inf
         self.high = -math.inf
-        self.counts: Counter[int] = Counter()
+        self.counts: Counter[int] = Counter()  # How many values had each pattern of top 16 bits.
 
     def _widen(self, low: float, high: float) -> None:
         self.low = min(self.low, low)
@@ -50,6 +50,7 @@ class ValueRange:
 
     @property
     def is_finite(self) -> bool:
+        """Whether float32 holds both extremes. That is also so if nothing was observed."""
         return max(-self.low, self.high) <= torch.finfo(torch.float32).max
 
     def _sorted_histogram(self) -> tuple[Tensor, Tensor]:
@@ -67,7 +68,7 @@ class ValueRange:
         A percentile clips each tail, at the outer edge of a bin 0.8% wide. With nothing observed,
         the range is (0, 0).
         """
-        if self.low > self.high:
+        if self.low > self.high:  # They are still inf and -inf, so nothing was observed.
             return 0.0, 0.0
         if self.percentile is None:
             return self.low, self.high
