@@ -54,9 +54,13 @@ def _may_get_float16_kernel(description: Description, gpu: Gpu) -> bool:
 
 
 def _family(description: Description) -> str:
-    """Returns one key for all graphs that differ only in their epilogues. They share tiles."""
+    """Returns a key that is equal for graphs that differ only in their sizes and epilogues.
+
+    Plans of one name have the same tile in all such graphs, so one compile tells it for them all.
+    """
     product_operations = [name for name in description.operations if name not in _POINTWISE]
-    return repr((product_operations, description.multiplies, description.ports[0].dtype))
+    first_input_dtype = description.ports[0].dtype
+    return repr((product_operations, description.multiplies, first_input_dtype))
 
 
 def request_for(description: Description, target: Target, overrides: bool = False) -> PlanRequest:
@@ -124,10 +128,13 @@ def _bound_run(
     return run
 
 
-def _resized(run: Run, problem: Problem, resize: Callable[[Operands], Operands]) -> Run:
-    """Returns a run that calls `run` on resized operands, and cuts the results back to size.
+def _with_resize_and_trim(
+    run: Run, problem: Problem, resize: Callable[[Operands], Operands]
+) -> Run:
+    """Wraps `run`, which takes operands of the graph's shapes, so that it takes the problem's.
 
-    If `resize` changes nothing for this problem, that is `run` itself.
+    Each call pads or flattens its operands with `resize`, calls `run`, and trims the results to the
+    problem's output shapes. If `resize` changes nothing for this problem, `run` is returned as is.
     """
     resized_problem = problem.with_operands(resize(problem.samples))
     if resized_problem == problem:
@@ -147,21 +154,31 @@ def _resized(run: Run, problem: Problem, resize: Callable[[Operands], Operands])
 def _prepare_padded(description: Description, plan: ExecutionPlan, problem: Problem) -> Run:
     """Returns a run that pads the operands to the sizes that the plan was built for."""
     pad = functools.partial(problem.operator.padded, problem.options)
-    return _resized(_bound_run(description, plan, overrides={}), problem, pad)
+    run_on_padded = _bound_run(description, plan, overrides={})
+    return _with_resize_and_trim(run_on_padded, problem, resize=pad)
 
 
 def _prepare_overridden(description: Description, plan: ExecutionPlan, problem: Problem) -> Run:
-    """Returns a run that tells the plan how many rows the operands have."""
+    """Returns a run that launches the plan on this problem's number of rows, with no padding.
+
+    `description` and `plan` were made for a fixed number of rows, which many problems share. Each
+    launch passes cuDNN the true shape and strides of every port, to override those.
+    """
     rows = math.prod(problem.samples[0].shape[:-1])
     sized_description = description.resized_to_rows(rows)
+    ports = sized_description.ports  # The inputs, and then the outputs.
+    # cuDNN knows a tensor by its uid, which is its position in `ports`, counted from 1.
+    uids = list(range(1, len(ports) + 1))
     overrides = {
-        "override_uids": list(range(1, len(sized_description.ports) + 1)),
-        "override_shapes": [list(port.shape) for port in sized_description.ports],
-        "override_strides": [list(port.strides) for port in sized_description.ports],
+        "override_uids": uids,
+        "override_shapes": [list(port.shape) for port in ports],
+        "override_strides": [list(port.strides) for port in ports],
     }
-    # The operands that have a row for each input row are flattened to [rows, width].
-    as_matrices = functools.partial(buckets.all_with_rows, places=problem.row_operands, rows=rows)
-    return _resized(_bound_run(sized_description, plan, overrides), problem, as_matrices)
+    run_on_matrices = _bound_run(sized_description, plan, overrides)
+    # That run takes the input and any residual as dense [rows, width]. So each call flattens their
+    # leading axes first, and gives those axes back to the result.
+    flatten = functools.partial(buckets.all_with_rows, places=problem.row_operands, rows=rows)
+    return _with_resize_and_trim(run_on_matrices, problem, resize=flatten)
 
 
 def _takes_overrides(problem: Problem, description: Description, gpu: Gpu) -> bool:
@@ -172,8 +189,10 @@ def _takes_overrides(problem: Problem, description: Description, gpu: Gpu) -> bo
         return False
     # `row_operands` is empty unless each output row depends on one input row alone.
     computes_rows_apart = bool(problem.row_operands)
+    if not computes_rows_apart:
+        return False
     # Only cuBLASLt multiplies float32 and float64 exactly, and it takes no overrides.
-    if not computes_rows_apart or description.multiplies in _CUBLAS_TYPES:
+    if description.multiplies in _CUBLAS_TYPES:
         return False
     return not any(operation in _FIXED_SHAPE_NODES for operation in description.operations)
 
@@ -221,7 +240,8 @@ def _leaves_gpu_idle(problem: Problem, target: Target) -> bool:
     columns, depth = w.shape
     is_bound_by_memory = math.prod(x.shape[:-1]) <= _FEW_ROWS and columns * depth >= _LARGE_WEIGHT
     fewest_tiles = columns / _WIDEST_TILE
-    return is_bound_by_memory and fewest_tiles < target.nvidia_gpu.processors
+    has_idle_processors = fewest_tiles < target.nvidia_gpu.processors
+    return is_bound_by_memory and has_idle_processors
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:

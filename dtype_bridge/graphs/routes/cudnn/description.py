@@ -129,7 +129,10 @@ class Description:
         return self.input(dense_port(name, dtype, shape), source.aligned())
 
     def scalar(self, name: str, source: Staged | None, rank: int) -> str:
-        """Declares one number, which is 1 if there is no source."""
+        """Declares one number as an input with `rank` axes of size 1, and returns its name.
+
+        The number is 1 if there is no source.
+        """
         return self.dense_input(name, source or constant(1.0), [1] * rank)
 
     def share(self, source: Staged, operand_count: int) -> Staged:
@@ -226,6 +229,7 @@ class Description:
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
     """Returns the strides of a dense tensor whose axes lie in this order, outermost first.
 
+    For the shape [2, 3, 4] they are (12, 4, 1) by default, and (12, 1, 3) in the order [0, 2, 1].
     cuDNN reads a layout from the strides of axes of size 1 too, which torch leaves arbitrary.
     """
     strides = [0] * len(shape)

@@ -118,7 +118,7 @@ def _good_enough_cost(product: tuple[int, int, int], processors: int) -> float:
     return max(_ONE_WAVE_COST, _NEAR_THE_BEST * least)
 
 
-def _wrong_plans(request: PlanRequest, target: Target) -> tuple[str, ...]:
+def _wrong_plan_patterns(request: PlanRequest, target: Target) -> tuple[str, ...]:
     """Returns patterns for the names of the plans that would compute the graph wrongly."""
     version = library.frontend().backend_version()
     return wrong_plans(request.features, target.nvidia_gpu.capability, version)
@@ -172,7 +172,7 @@ class _Compiler:
         It leaves out those known to compute this graph wrongly. For a described GPU it also leaves
         out the frontend's own engines, which compile only for a GPU that is present.
         """
-        wrong_patterns = _wrong_plans(self.request, target)
+        wrong_patterns = _wrong_plan_patterns(self.request, target)
         for index in range(self.graph.get_execution_plan_count()):
             name = self.graph.get_plan_name_at_index(index)
             is_described = target.device is None
@@ -226,7 +226,10 @@ class _Compiler:
         return library.frontend().behavior_note.CUBLASLT_DEPENDENCY in notes
 
     def is_barred(self, name: str) -> bool:
-        """Returns whether the request needs a kernel written for this GPU, and this may not be."""
+        """Returns whether the request needs a kernel written for this GPU, and this may not be one.
+
+        Finding that out may compile the plan, or the first plan of its engine.
+        """
         if not self.request.own_architecture:  # A kernel for an older GPU will do.
             return False
         # Plans are named like "eng3_k24=1": the engine, and then its knobs. All the plans of an
@@ -240,11 +243,21 @@ class _Compiler:
         generation = kernel.architecture // 10  # 90 becomes 9.
         return generation != self.gpu.generation
 
-    def _usable(self, names: list[str]) -> Iterator[str]:
-        """Yields the plans that are not barred and have not failed, compiling only as it goes."""
+    def _plans_worth_trying(self, names: list[str]) -> Iterator[str]:
+        """Yields the plans in `names` that are not ruled out, in order. One may still not build.
+
+        It skips a plan that has already failed to build, and one that `is_barred`: the request
+        needs a kernel for this GPU's architecture, and the plan is not known to have one.
+
+        It is lazy because `is_barred` may compile. A caller that stops at a good plan then pays
+        for none of the later ones.
+        """
         for name in names:
-            has_failed = name in self.blobs and self.blobs[name] is None
-            if not has_failed and not self.is_barred(name):
+            # `blobs` has no entry for an untried plan, and None for one whose build failed.
+            has_failed_to_build = name in self.blobs and self.blobs[name] is None
+            if has_failed_to_build:
+                continue
+            if not self.is_barred(name):
                 yield name
 
     def _best_by_tile(self, names: list[str], product: tuple[int, int, int]) -> str | None:
@@ -258,7 +271,7 @@ class _Compiler:
         """
         good_enough = _good_enough_cost(product, self.gpu.processors)
         cost_by_plan: dict[str, float] = {}
-        for name in self._usable(names):
+        for name in self._plans_worth_trying(names):
             # The kernel's architecture and tile.
             kernel = self.kernel_name(name)
             if kernel is None:  # It does not build, or its tile is unknown.
@@ -280,10 +293,10 @@ class _Compiler:
 
         It returns None if no plan is usable. Plans are compiled as they are looked at.
         """
-        if self.request.product is not None:
+        if self.request.product is not None:  # It is a matmul's (batch, M, N), to rank tiles by.
             return self._best_by_tile(names, self.request.product)
-        for name in self._usable(names):
-            builds = self.blob(name) is not None
+        for name in self._plans_worth_trying(names):
+            builds = self.blob(name) is not None  # This compiles it.
             if builds:
                 return name
         return None
@@ -317,7 +330,7 @@ def loaded(blob: bytes, target: Target) -> Any:
 
 
 def _digest(request: PlanRequest, target: Target) -> str:
-    """Returns a name for all that decides which plans there are, and in which order."""
+    """Returns the cache key of a list of plans: a hash of all that decides them and their order."""
     cudnn = library.frontend()
     rules = request.product, request.cublas, request.own_architecture, request.full_float32
     machine = (
@@ -326,7 +339,7 @@ def _digest(request: PlanRequest, target: Target) -> str:
         cudnn.backend_version(),
         cudnn.__version__,
     )
-    text = repr((request.text, rules, _wrong_plans(request, target), machine))
+    text = repr((request.text, rules, _wrong_plan_patterns(request, target), machine))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -365,11 +378,13 @@ class _PlanList:
             # engines that a described one lacks, so their lists end at different places.
             is_same_list = header["present"] == self.is_present
             return header.get("reasons") if is_same_list else None
+        if name in self.taken:  # It has been given out at an earlier place.
+            return None
         needs_present_gpu = not self.is_present and _is_frontend_plan(name)
-        if name in self.taken or needs_present_gpu:
+        if needs_present_gpu:
             return None
         graph = loaded(blob, self.target)
-        if graph is None:
+        if graph is None:  # cuDNN refuses to load it here.
             return None
         return self._plan(name, header["workspace"], graph.execute, blob)
 
@@ -431,7 +446,7 @@ def plans(
     plan_list = _PlanList(request, target)
     for place in itertools.count():
         found = plan_list.at(place)
-        if not isinstance(found, ExecutionPlan):
+        if not isinstance(found, ExecutionPlan):  # No plan is left, and these are the reasons.
             if reasons is not None:
                 reasons += found
             return

@@ -74,7 +74,11 @@ class Staged:
 
 
 def staged_at(place: int, sample: object, is_copied: bool = False) -> Staged:
-    """Returns the value at this place among a call's operands and shared values."""
+    """Returns a staged value that each call reads as `operands[place]`.
+
+    The values that a description shares follow the operator's own operands, so `place` may be one
+    of those.
+    """
     fetch = operator.itemgetter(place)
     return Staged(sample, fetch, fetch, is_copied)
 

@@ -112,7 +112,7 @@ def _tiles_along_sequence(name: str, v: Staged) -> tuple[Port, Staged]:
 
 
 def _has_readable_strides(codes: Tensor) -> bool:
-    """Returns whether each head is one run of memory, and all other strides are aligned."""
+    """Returns whether the last axis has stride 1, and the others positive multiples of 16 bytes."""
     *outer_strides, head_stride = codes.stride()
     byte_strides = [stride * codes.itemsize for stride in outer_strides]
     are_aligned = all(stride > 0 and stride % ALIGNMENT == 0 for stride in byte_strides)
@@ -128,6 +128,8 @@ def _operand_input(name: str, x: Staged) -> tuple[Port, Staged]:
     dense_layout = dense_port(name, element_of(x.sample).name, x.sample.shape)
     starts_aligned = codes.aligned() is codes  # `aligned` would otherwise give a copy.
     is_readable = starts_aligned and _has_readable_strides(codes.sample)
+    # A contiguous tensor takes the dense port, since torch leaves the strides of its axes of size 1
+    # arbitrary. `Tensor.contiguous` does not copy it.
     if is_readable and not codes.sample.is_contiguous():
         return dense_layout._replace(strides=codes.sample.stride()), codes
     return dense_layout, codes.then(Tensor.contiguous).aligned()
@@ -262,6 +264,7 @@ class _AttentionGraph:
 
     @property
     def _v_scale(self) -> Staged:
+        """The one scale of an FP8 v, which is 1 if v is a plain tensor."""
         return grid_of(self.v) or constant(1.0)
 
     def _add_scales(self, writes_fp8: bool) -> list[str]:
@@ -397,6 +400,7 @@ class _AttentionGraph:
             self._avoid_one_query_row()
         # These rule out the plans that are known to be wrong for such an attention.
         graph.features = attention_features(self._traits())
+        # `axis` is the one that v's blocks run along, and axis 3 is the head size.
         has_mx_blocks_along_head = self.precision is Precision.MXFP8 and self.v.sample.axis == 3
         if has_mx_blocks_along_head:
             self._scale_v_along_the_sequence()

@@ -74,29 +74,34 @@ class _ConvGraph:
         return tensor if self.rank > 3 else tensor[:, :, None]
 
     def _spatial(self, values: Sequence[int], of_height: int) -> list[int]:
-        """Returns `values`, one for each spatial axis. In 1-D, `of_height` is put before them."""
+        """Returns an option, such as the stride, with a value for each spatial axis of the graph.
+
+        A 1-D convolution runs as a 2-D one, so there `of_height` comes first: (2,) gives
+        [of_height, 2].
+        """
         return [of_height, *values] if self.rank == 3 else list(values)
 
-    def _input(self, name: str, source: Staged, dtype: str = "") -> str:
+    def _declare_input(self, name: str, source: Staged, dtype: str = "") -> str:
         """Declares a tensor in the graph's memory order. One in another order is copied.
 
         It returns the tensor's name. `dtype` is by default the source's own.
         """
         shape = tuple(source.sample.shape)
         order = self.order
+        # cuDNN takes only the permuted tensor's address. The port keeps the original axes.
         source = source.then(lambda t: t.permute(order).contiguous()).aligned()
         dtype = dtype or format_of(source.sample.dtype).name
         return self.graph.input(Port(name, dtype, shape, dense_strides(shape, order)), source)
 
-    def _vector(self, name: str, source: Staged, axis: int) -> str:
+    def _declare_vector(self, name: str, source: Staged, axis: int) -> str:
         """Declares a vector that broadcasts over the result along `axis`, and returns its name.
 
         For axis 1 of a 2-D convolution, its shape is [1, C, 1, 1]. A single number works too.
         """
         shape = [-1 if other == axis else 1 for other in range(len(self.order))]
-        return self._input(name, source.then(lambda t: t.reshape(shape)))
+        return self._declare_input(name, source.then(lambda t: t.reshape(shape)))
 
-    def _lengthened(self, image: Staged, strides: Sequence[int]) -> Staged:
+    def _extended_for_output_padding(self, image: Staged, strides: Sequence[int]) -> Staged:
         """Returns a transposed convolution's input, with zeros appended for `output_padding`.
 
         cuDNN computes it as a convolution's data gradient, so the input must have the size that
@@ -121,15 +126,15 @@ class _ConvGraph:
         pre_padding = self._spatial(options.padding, of_height=0)
         if conv.transposed:
             # `output_padding` goes into the input's size, so both ends are padded alike.
-            image = self._lengthened(image, strides)
+            image = self._extended_for_output_padding(image, strides)
             post_padding = pre_padding
         else:
             post_padding = self._spatial(options.end_padding, of_height=0)
         x_name, w_name = conv.names
         element = element_of(conv.x.sample)
         self.graph.multiplies = element.name
-        x_input = self._input(x_name, image, element.name)
-        w_input = self._input(w_name, kernel, element_of(conv.w.sample).name)
+        x_input = self._declare_input(x_name, image, element.name)
+        w_input = self._declare_input(w_name, kernel, element_of(conv.w.sample).name)
         return self.graph.node(
             "conv_dgrad" if conv.transposed else "conv_fprop",
             x_input,
@@ -193,9 +198,11 @@ class _ConvGraph:
         # `grid_of` gives an operand's scales, or None. Those of x go by image, which is axis 0 of
         # the result, and those of w by output channel, which is axis 1.
         if x_scale := grid_of(conv.x):
-            value = graph.node("mul", value, self._vector(f"{x_name}.scale", x_scale, axis=0))
+            x_factor = self._declare_vector(f"{x_name}.scale", x_scale, axis=0)
+            value = graph.node("mul", value, x_factor)
         if w_scale := self._channel_scales():
-            value = graph.node("mul", value, self._vector(f"{w_name}.scale", w_scale, axis=1))
+            w_factor = self._declare_vector(f"{w_name}.scale", w_scale, axis=1)
+            value = graph.node("mul", value, w_factor)
         return value
 
     def described(self) -> Description:
@@ -206,7 +213,7 @@ class _ConvGraph:
         port = graph.result_layout  # `add_scaled_sums` has set it.
         assert port is not None
         if conv.bias is not None and conv.bias.sample is not None:
-            value = graph.node("add", value, self._vector("bias", conv.bias, axis=1))
+            value = graph.node("add", value, self._declare_vector("bias", conv.bias, axis=1))
         written = self._written_output()
         value = epilogue.add_activation(graph, conv.options, value)
         # This declares the output and any amax, and adds the nodes that quantize, if it is
@@ -273,7 +280,9 @@ def add_scaled_sums(
         options, transposed=False, x=x, w=w, bias=None, out_scale=None, output=output, names=names
     )
     factors = [x.sample, w.sample]
-    if not all(map(is_high_precision, factors)) and _tensor_cores(conv, gpu) is None:
+    has_low_precision_factor = not all(map(is_high_precision, factors))
+    needs_upcast = has_low_precision_factor and _tensor_cores(conv, gpu) is None
+    if needs_upcast:
         dtype = compute_dtype(factors)
         conv = conv._replace(
             x=upcast(x, dtype), w=upcast(w, dtype), names=[f"{name}.upcast" for name in names]

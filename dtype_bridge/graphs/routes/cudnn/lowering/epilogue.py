@@ -220,10 +220,11 @@ def add_bare_output(
     add_outputs(graph, value, port, NO_EPILOGUE, output, out_scale=None)
 
 
-def _can_write(output: Output, has_out_scale: bool, gpu: Gpu) -> bool:
-    """Returns whether a graph can write this output itself.
+def _can_write_output(output: Output, has_out_scale: bool, gpu: Gpu) -> bool:
+    """Returns whether a graph can write this output itself, with any quantizing that it needs.
 
-    A tensor-level scale that is not given can be found only once the whole result is there.
+    A scheme with a tensor-level scale needs the caller's `out_scale`. Without it, that scale could
+    be found only once the whole result is there.
     """
     if output.scheme is None:
         return True
@@ -232,8 +233,8 @@ def _can_write(output: Output, has_out_scale: bool, gpu: Gpu) -> bool:
     # The rest is for a scheme with blocks. 32 columns are whole blocks in each that can be fused.
     has_whole_blocks = len(output.shape) > 1 and output.shape[-1] % 32 == 0
     knows_scale = has_out_scale or not output.scheme.global_scale
-    has_node = output.scheme in _FUSED_BLOCK_SCHEMES and gpu.has(Ability.BLOCK_SCALED)
-    return has_node and has_whole_blocks and knows_scale
+    has_quantize_node = output.scheme in _FUSED_BLOCK_SCHEMES and gpu.has(Ability.BLOCK_SCALED)
+    return has_quantize_node and has_whole_blocks and knows_scale
 
 
 def _note_on_quantizing(output: Output, has_out_scale: bool, gpu: Gpu) -> str:
@@ -245,7 +246,7 @@ def _note_on_quantizing(output: Output, has_out_scale: bool, gpu: Gpu) -> str:
         return ""
     note = " The result is quantized afterwards."
     lacks_global_scale = output.scheme.global_scale and not has_out_scale
-    if lacks_global_scale and _can_write(output, has_out_scale=True, gpu=gpu):
+    if lacks_global_scale and _can_write_output(output, has_out_scale=True, gpu=gpu):
         note += " With its global scale as out_scale=, that would be fused."
     return note
 
@@ -299,9 +300,10 @@ def fused_then_unfused(
     """
     output = problem.outputs[0]
     has_out_scale = problem.sample_named("out_scale") is not None
-    if _can_write(output, has_out_scale, gpu) and not _widens_to_float64(problem):
+    can_fuse = _can_write_output(output, has_out_scale, gpu) and not _widens_to_float64(problem)
+    if can_fuse:
         yield from describe(True)  # Fused.
-    if not _leaves_work_after_sums(problem):
+    if not _leaves_work_after_sums(problem):  # An unfused graph would only repeat the fused one.
         return
     finish = _finishing_step(problem)
     for graph in describe(False):  # Unfused.

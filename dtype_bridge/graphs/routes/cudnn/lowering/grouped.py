@@ -47,8 +47,12 @@ class _StagedRows(NamedTuple):
 
 
 def _spread_over_tiles(x: QuantizedTensor, places: Tensor, height: int) -> QuantizedTensor:
-    """Returns `height` rows with those of x at these places. The others are copies of its first."""
+    """Returns a matrix of `height` rows, in which row i of x, with its scales, is row `places[i]`.
+
+    The gaps hold copies of row 0. Places [0, 1, 4] and a height of 5 give the rows 0, 1, 0, 0, 2.
+    """
     row_numbers = torch.arange(len(places), dtype=places.dtype, device=places.device)
+    # For each row of the result, the row of x that it is taken from.
     source_rows = row_numbers.new_zeros(height).index_put_((places,), row_numbers)
     unswizzled = shapes.with_plain_scales(x)
     return slicing.gathered(unswizzled, 0, source_rows)
@@ -79,6 +83,7 @@ def _rows_on_tiles(
     """
     rows = x.sample.shape[0]
     height = tiled_height(rows, experts)
+    # A pair of tensors: each expert's new first row, and the new index of every row of x.
     starts_and_places = offsets.then(lambda ends: places_on_tiles(ends, rows))
     starts_and_places = graph.share(starts_and_places, operand_count)
     starts = starts_and_places.then(itemgetter(0))
@@ -104,12 +109,16 @@ def _add_epilogue(problem: Problem, products: Products, sums: str, bias: Staged)
 
 
 def _collecting_step(offsets: Staged, places: Staged | None) -> Step:
-    """Returns the final step, which puts moved rows back and clears those that no expert takes."""
+    """Returns the final step, which puts moved rows back and clears those that no expert takes.
+
+    `places` has the graph's row for each of the caller's, or is None if no rows were moved.
+    """
 
     def collect(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
         (y,) = buffers
         if places is not None:
             y = y.index_select(0, places.value(operands))
+        # The rows from the largest offset on have no expert.
         last_end = offsets.value(operands).amax(0, keepdim=True)
         return [zero_unrouted_rows(y, last_end)]
 
@@ -149,7 +158,7 @@ def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Des
     return graph
 
 
-def _takes(problem: Problem, multiplication: Multiplication) -> bool:
+def _works_for_experts(problem: Problem, multiplication: Multiplication) -> bool:
     """Returns whether this way to multiply works for experts too.
 
     Zero points do not, nor does a method that only cuBLASLt runs. An int32 output needs int8.
@@ -167,7 +176,7 @@ def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
     x, w, *_ = staged_operands(problem.samples)
     left, right = _sides(x, w)
     for multiplication in multiplications(left, [right], gpu):
-        if _takes(problem, multiplication):
+        if _works_for_experts(problem, multiplication):
             yield _graph(problem, multiplication, fused)
 
 

@@ -22,10 +22,11 @@ from dtype_bridge.tensors.swizzle import padded_grid, swizzle_scales
 from dtype_bridge.tensors.views import shapes
 
 
-def _strides(matrices: Tensor) -> tuple[int, int, int]:
+def _cudnn_strides(matrices: Tensor) -> tuple[int, int, int]:
     """Returns the strides of a tensor [batch, rows, columns], with dense ones for axes of size 1.
 
-    cuDNN reads a layout from those too, and torch leaves them arbitrary.
+    cuDNN reads a layout from those too, and torch leaves them arbitrary. One contiguous row
+    [1, 1, 8] gives (8, 8, 1), whatever strides torch has for its first two axes.
     """
     batch, rows, columns = matrices.shape
     batch_stride, row_stride, column_stride = matrices.stride()
@@ -43,7 +44,7 @@ def matrix_port(name: str, dtype: str, sample: Tensor) -> Port:
     # cuDNN counts 4-bit values where torch counts bytes.
     values_per_item = 8 * sample.dtype.itemsize // format_of(dtype).bits
     batch, rows, columns = sample.shape
-    batch_stride, row_stride, column_stride = _strides(sample)
+    batch_stride, row_stride, column_stride = _cudnn_strides(sample)
     strides = batch_stride * values_per_item, row_stride * values_per_item, column_stride
     return Port(name, dtype, (batch, rows, columns * values_per_item), strides)
 
@@ -57,23 +58,30 @@ def transposed(port: Port) -> Port:
 
 
 def vector_layout(port: Port) -> Port:
-    """Returns a contiguous row or column as row-major, which cuDNN's epilogues expect."""
+    """Gives the port of a contiguous row or column the row-major strides that cuDNN expects.
+
+    Its epilogues need those, and `transposed` leaves others on the axis of size 1. A port with
+    several rows and several columns is returned as it is.
+    """
     is_vector = 1 in port.shape[1:]
     return port._replace(strides=dense_strides(port.shape)) if is_vector else port
 
 
-def _is_matrix(tensor: Tensor) -> bool:
-    """Returns whether one axis has unit stride, and the steps of the other do not overlap."""
+def _is_row_or_column_major(tensor: Tensor) -> bool:
+    """Returns whether matrices [batch, rows, columns] are row- or column-major, gaps allowed."""
     _, rows, columns = tensor.shape
-    _, row_stride, column_stride = _strides(tensor)
+    _, row_stride, column_stride = _cudnn_strides(tensor)
     is_row_major = column_stride == 1 and row_stride >= columns
     is_column_major = row_stride == 1 and column_stride >= rows
     return is_row_major or is_column_major
 
 
 def _has_aligned_rows(codes: Tensor, row_bytes: int) -> bool:
-    """Returns whether codes lie along K in aligned rows of this length, as tensor cores need."""
-    batch_stride, row_stride, column_stride = _strides(codes)
+    """Returns whether codes [batch, rows, bytes] are in the layout that tensor cores need.
+
+    That is row-major, with rows of exactly `row_bytes` that lie a multiple of 16 bytes apart.
+    """
+    batch_stride, row_stride, column_stride = _cudnn_strides(codes)
     is_row_major = column_stride == 1 and row_stride >= row_bytes
     are_aligned = row_stride % ALIGNMENT == 0 and batch_stride % ALIGNMENT == 0
     return codes.shape[-1] == row_bytes and is_row_major and are_aligned
@@ -100,7 +108,8 @@ class Side:
     def block(self) -> tuple[int, int]:
         """Returns the rows and the K that one scale covers, where -1 is all of them.
 
-        It returns zeros if a block spans batch entries.
+        That is (1, 32) for MXFP8 along K, (1, -1) for a scale for each row, and (-1, -1) for one
+        scale for a whole matrix. It returns (0, 0) if a block spans batch entries.
         """
         # An extent is how many values share a scale along an axis. The 1 is a vector's one row.
         *batch_extents, second_last, last = [1, *shapes.block_extents_of(self.operand.sample)]
@@ -140,7 +149,7 @@ class Side:
         # `width` is how long a row has to be, in torch's items: values, or else bytes.
         if is_high_precision(self.operand.sample):
             width = self.depth
-            is_readable = _is_matrix(sample)
+            is_readable = _is_row_or_column_major(sample)
         else:
             padded_depth = ceil_div(self.depth, multiple) * multiple
             width = padded_depth * element_of(self.operand.sample).bits // 8
@@ -172,15 +181,16 @@ class Side:
         return grid.then(lambda t: self.arrange(t).contiguous())
 
     def _has_stored_tiles_for(self, batch: int) -> bool:
-        """Returns whether the scales are swizzled, in the tiles of this many matrices.
+        """Returns whether the stored scales are already swizzled as for `batch` matrices.
 
-        Tiles that were made for another batch serve too if it folds into the rows, and none of its
-        matrices ends in a padded tile.
+        Each stored matrix is padded to whole tiles of 128 rows. So scales that were swizzled as two
+        matrices of 128 rows also serve for one of 256, but two of 100 do not serve for one of 200.
         """
         q = self.operand.sample
         if not q.swizzled:
             return False
         stored_batch, stored_rows, _stored_columns = q._layout().matrix
+        # With `self.batch` None, the product folds all the matrices into one.
         folds_whole_tiles = self.batch is None and stored_rows % 128 == 0
         return bool(stored_batch == batch or folds_whole_tiles)
 

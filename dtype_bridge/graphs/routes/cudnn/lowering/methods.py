@@ -83,8 +83,8 @@ def _block_family(side: Side) -> str | None:
     return hardware_block.family if has_whole_hardware_blocks else None
 
 
-def _float32_block(side: Side) -> tuple[int, int] | None:
-    """Returns the rows and the K of a block.
+def _block_if_float32_scaled(side: Side) -> tuple[int, int] | None:
+    """Returns the rows and the K that one scale covers, such as (1, 128).
 
     It returns None unless the side has float32 scales and no zero point.
     """
@@ -96,7 +96,7 @@ def _float32_block(side: Side) -> tuple[int, int] | None:
 def is_int4_groups(side: Side) -> bool:
     """Returns whether it is one int4 weight in whole groups of 128, which cuDNN dequantizes."""
     is_int4_weight = element_of(side.operand.sample).name == "int4" and side.is_weight
-    has_whole_groups = side.depth % 128 == 0 and _float32_block(side) == (1, 128)
+    has_whole_groups = side.depth % 128 == 0 and _block_if_float32_scaled(side) == (1, 128)
     return is_int4_weight and not side.is_batched and has_whole_groups
 
 
@@ -104,14 +104,15 @@ def _are_fp8_blocks(x: Side, w: Side) -> bool:
     """Returns whether they are FP8 in blocks of 128, with one weight of whole 128 x 128 blocks."""
     elements = [element_of(side.operand.sample).name for side in (x, w)]
     are_fp8 = all(TENSOR_CORES.get(element) is Ability.FP8 for element in elements)
-    blocks_fit = _float32_block(x) in ((1, 128), (128, 128)) and _float32_block(w) == (128, 128)
+    x_blocks_fit = _block_if_float32_scaled(x) in ((1, 128), (128, 128))
+    blocks_fit = x_blocks_fit and _block_if_float32_scaled(w) == (128, 128)
     weight = w.operand.sample
     is_matrix = weight.ndim > 1 and not w.is_batched
     has_whole_blocks = all(size % 128 == 0 for size in weight.shape[-2:])
     return are_fp8 and blocks_fit and is_matrix and has_whole_blocks
 
 
-def _native(x: Side, w: Side, gpu: Gpu) -> Multiplication | None:
+def _native_multiplication(x: Side, w: Side, gpu: Gpu) -> Multiplication | None:
     """Returns the way in which this GPU multiplies both sides as they are stored, or None.
 
     Both have to be of one kind. The kinds are, in order: high-precision, FP8 or int8 with no blocks
@@ -159,8 +160,9 @@ def multiplications(x: Side, weights: Sequence[Side], gpu: Gpu) -> Iterator[Mult
     The last two are only for problems with a quantized operand.
     """
     factors = [side.operand.sample for side in (x, *weights)]
-    native_ways = {_native(x, w, gpu) for w in weights}  # None for a weight that has none.
-    native = native_ways.pop() if len(native_ways) == 1 else None  # All the weights must agree.
+    # The weights share a graph, so all need the same native way. None stands for having none.
+    native_ways = {_native_multiplication(x, w, gpu) for w in weights}
+    native = native_ways.pop() if len(native_ways) == 1 else None
     if native is not None:
         yield native
     if all(map(is_high_precision, factors)):

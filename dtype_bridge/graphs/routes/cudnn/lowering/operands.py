@@ -33,7 +33,10 @@ def tensor_cores_for(operand: Operand, summed_axes: Sequence[int]) -> Ability | 
         extents = block_extents_of(operand)  # -1 where one scale covers a whole axis.
         one_scale_per_sum = all(extents[axis] == -1 for axis in summed_axes)
         has_no_blocks = set(extents) <= {1, -1}  # Each axis has a scale per index, or just one.
-        if not (one_scale_per_sum and has_no_blocks and operand.scheme.scale == DataType.FLOAT32):
+        can_scale_after_sum = one_scale_per_sum and has_no_blocks
+        if not can_scale_after_sum:
+            return None
+        if operand.scheme.scale != DataType.FLOAT32:
             return None
     return TENSOR_CORES.get(element_of(operand).name)
 
@@ -47,9 +50,10 @@ def codes_of(operand: Staged) -> Staged:
 
 
 def grid_of(operand: Staged, name: str = "scale") -> Staged | None:
-    """Returns a field of scales or zero points, as one number or with all the operand's axes.
+    """Returns the operand's "scale", "global_scale" or "zero_point", or None if it has none.
 
-    It returns None if the operand has no such field.
+    A single number keeps its shape []. Any other gets axes of size 1 at its end, up to the
+    operand's rank: for an operand [4, 8, K], scales [4] become [4, 1, 1].
     """
     if getattr(operand.sample, name, None) is None:
         return None

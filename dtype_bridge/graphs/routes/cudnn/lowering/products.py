@@ -72,11 +72,13 @@ class Products:
     def broadcast(self, name: str, source: Staged, is_transposed: bool = False) -> str:
         """Declares an input that is broadcast over the result, and returns its name.
 
-        `source` is a contiguous [batch, M or 1, N or 1], or if it `is_transposed` [batch, N, 1].
+        `source` is a contiguous [batch, M or 1, N or 1]. If it `is_transposed`, it is
+        [batch, N, 1], as a weight's scales are, and is declared as [batch, 1, N].
         """
         port = matrix_port(name, format_of(source.sample.dtype).name, source.sample)
         _, rows, _ = port.shape
         varies_by_input_row = not is_transposed and rows > 1
+        # A port that `has_rows` is resized when the graph runs on another number of input rows.
         port = port._replace(has_rows=varies_by_input_row)
         if is_transposed:
             port = transposed(port)
@@ -94,8 +96,11 @@ class Products:
         """Returns whether it is cuDNN's right operand: the weight, or the input if `flipped`."""
         return side.is_weight != self.flipped
 
-    def _input(self, side: Side, port: Port, source: Staged) -> str:
-        """Declares a side's codes or scales [batch, rows, K]. On the right, K comes first."""
+    def _declare_side_input(self, side: Side, port: Port, source: Staged) -> str:
+        """Declares a side's codes or scales [batch, rows, K] as an input, and returns its name.
+
+        cuDNN's right operand is [batch, K, rows], so there the port is transposed, with no copy.
+        """
         port = port._replace(has_rows=not side.is_weight)
         if self._is_on_the_right(side):
             port = transposed(port)
@@ -111,9 +116,10 @@ class Products:
         dtype = dtype or element_of(side.operand.sample).name
         port = matrix_port(side.name, dtype, data.sample)
         batch = self.shape[0]
-        if repeats_over_batch and port.shape[0] < batch:  # cuBLASLt broadcasts by stride alone.
+        if repeats_over_batch and port.shape[0] < batch:
+            # cuBLASLt broadcasts by stride alone, so the port gets the whole batch, at stride 0.
             port = port._replace(shape=(batch, *port.shape[1:]), strides=(0, *port.strides[1:]))
-        return self._input(side, port, data)
+        return self._declare_side_input(side, port, data)
 
     def _matmul(self, x: str, w: str, dtype: str) -> str:
         """Adds the product of the values named `x` and `w`, and returns the name of the sums.
@@ -149,7 +155,7 @@ class Products:
         )
         return values
 
-    def _scaled(
+    def _times_scales(
         self, value: str, sides: Sequence[Side], field: str = "scale", always: bool = False
     ) -> str:
         """Multiplies `value` by each side's scale, and returns the name of the result.
@@ -185,20 +191,20 @@ class Products:
         # cuBLASLt runs only a graph that multiplies by both scales, so a missing one becomes 1.
         # It never runs experts, so their graphs need no such filler.
         has_experts = self.starts is not None
-        return self._scaled(sums, (x, w), always=not has_experts)
+        return self._times_scales(sums, (x, w), always=not has_experts)
 
     def _int8(self, x: Side, w: Side) -> str:
         """Adds a product of 8-bit integers, the terms of any zero points, and then the scales."""
         # cuDNN gets int8 alone, so uint8 codes and their zero points are lowered by 128.
-        x_signed = _signed(x, x.data(multiple=16))
-        w_signed = _signed(w, w.data(multiple=16))
+        x_signed = _signed_codes(x, x.data(multiple=16))
+        w_signed = _signed_codes(w, w.data(multiple=16))
         x_codes = self._declare_codes(x, x_signed, "int8")
         w_codes = self._declare_codes(w, w_signed, "int8")
         sums = self._matmul(x_codes, w_codes, "int8")
         for index, term in enumerate(_zero_point_terms(x, w, x_signed, w_signed)):
             offset = self.broadcast(f"{w.name}.offset{index}", term.then(Tensor.contiguous))
             sums = self.graph.node("add", sums, offset, compute="int32")
-        return self._scaled(sums, (x, w))
+        return self._times_scales(sums, (x, w))
 
     def _block_dequantized(self, side: Side) -> str:
         """Adds a side's codes and swizzled scales, as Blackwell's tensor cores read them."""
@@ -206,7 +212,7 @@ class Products:
         block_size = HARDWARE_BLOCKS[scheme.element, scheme.scale].size
         data = self._declare_codes(side, side.data(multiple=32), repeats_over_batch=False)
         scale_port, swizzled_scales = side.tiles(block_size)  # In tiles of 128 rows by 4 blocks.
-        scale = self._input(side, scale_port, swizzled_scales)
+        scale = self._declare_side_input(side, scale_port, swizzled_scales)
         return self._dequantized(side, data, scale, [1, block_size], "float32")
 
     def _block_scaled(self, x: Side, w: Side) -> str:
@@ -217,11 +223,11 @@ class Products:
         x_global = grid_of(x.operand, "global_scale")
         w_global = grid_of(w.operand, "global_scale")
         if x_global and w_global and x_global.sample.dim() == w_global.sample.dim() == 0:
-            # Each is a single number, and cuBLASLt takes one factor here, not two.
-            both = x_global.then(torch.mul, w_global)
-            factor = self.graph.scalar(f"{w.name}.global_scale", both, rank=3)
+            # Each is a single number. cuBLASLt takes one factor here, so torch multiplies the two.
+            combined_scale = x_global.then(torch.mul, w_global)
+            factor = self.graph.scalar(f"{w.name}.global_scale", combined_scale, rank=3)
             return self.graph.node("mul", sums, factor)
-        return self._scaled(sums, (x, w), "global_scale")
+        return self._times_scales(sums, (x, w), "global_scale")
 
     def _declare_scales_by_column(self, x: Side) -> str:
         """Declares the input's float32 scales for blocks of 1 x 128, and returns their name.
@@ -241,12 +247,12 @@ class Products:
         grid = x.operand.field("scale").then(column_major)
         # The port swaps the two axes back, to [batch, rows, blocks along K].
         port = transposed(matrix_port(f"{x.name}.scale", "float32", grid.sample))
-        return self._input(x, port, grid)
+        return self._declare_side_input(x, port, grid)
 
     def _declare_scales_by_row(self, side: Side, grid: Staged) -> str:
         """Declares float32 scales [batch, rows, blocks along K], and returns their name."""
         port = matrix_port(f"{side.name}.scale", "float32", grid.sample)
-        return self._input(side, port, grid.aligned())
+        return self._declare_side_input(side, port, grid.aligned())
 
     def _fp8_blocks(self, x: Side, w: Side) -> str:
         """Adds a product of FP8 in blocks of 128, with its scales laid out as cuBLASLt needs.
@@ -291,11 +297,14 @@ class Products:
         sums = self._matmul(x_values, w_values, dtype)
         quantized_sides = [side for side in (x, w) if not is_high_precision(side.operand.sample)]
         unscaled_sides = [side for side in quantized_sides if not is_int4_groups(side)]
-        return self._scaled(sums, unscaled_sides)
+        return self._times_scales(sums, unscaled_sides)
 
 
 def _with_stride_in_fours(scales: Tensor) -> Tensor:
-    """Returns scales whose rows start a multiple of 4 apart. cuBLASLt reads them four at a time."""
+    """Returns the same scales with a row stride that divides by 4, as cuBLASLt reads four at once.
+
+    For scales [2, 6], the strides are (8, 1).
+    """
     width = scales.shape[-1]
     if width % 4 == 0:
         return scales.contiguous()
@@ -304,8 +313,12 @@ def _with_stride_in_fours(scales: Tensor) -> Tensor:
     return padded[..., :width]  # This view keeps the padded stride.
 
 
-def _signed(side: Side, codes: Staged) -> Staged:
-    """Returns int8 codes as they are, and uint8 ones less 128. The padding stays zero."""
+def _signed_codes(side: Side, codes: Staged) -> Staged:
+    """Returns a side's codes [batch, rows, padded K] as the bytes of int8.
+
+    int8 codes stay as they are, and 128 is subtracted from uint8 ones. The padding past the true K
+    stays zero, so that it adds nothing to the sums.
+    """
     if element_of(side.operand.sample).is_signed:
         return codes
     depth = side.depth
@@ -318,10 +331,10 @@ def _signed(side: Side, codes: Staged) -> Staged:
     return codes.then(shifted)
 
 
-def _zero_point(side: Side) -> Staged | None:
-    """Returns the zero point of the `_signed` codes as a column, or None if there is none.
+def _signed_zero_point(side: Side) -> Staged | None:
+    """Returns a side's zero points as int32 [batch, rows or 1, 1], or None if it has none.
 
-    That is int32 [batch, rows or 1, 1]. For uint8 it is lowered by 128, as the codes are.
+    uint8 codes are lowered by 128 to make them int8, so their zero points are lowered alike.
     """
     grid = grid_of(side.operand, "zero_point")
     if grid is None:
@@ -349,8 +362,8 @@ def _zero_point_terms(x: Side, w: Side, x_codes: Staged, w_codes: Staged) -> lis
     w_sums = w_codes.then(row_sums)
     # Sums and zero points are [batch, rows or 1, 1]. `.mT` lays the weight's along N.
     # `a.then(f, b)` is f(a, b).
-    x_zero = _zero_point(x)
-    w_zero = _zero_point(w)
+    x_zero = _signed_zero_point(x)
+    w_zero = _signed_zero_point(w)
     terms = []
     if w_zero is not None:
         # -zw sum(x)
