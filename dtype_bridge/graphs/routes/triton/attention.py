@@ -67,7 +67,9 @@ def _cache_config(x: Operand, gpu: Gpu) -> CacheConfig | None:
     head_size = x.shape[3]
     is_plain_half = is_high_precision(x) and element.bits == 16
     has_known_type = is_plain_half or element.bits in (4, 8)
-    if not has_known_type or has_zero_point(x) or head_size > _LARGEST_HEAD:
+    if not has_known_type or has_zero_point(x):
+        return None
+    if head_size > _LARGEST_HEAD:
         return None
     span = max(next_power_of_two(head_size), 32)  # The head size, as padded in the kernel.
     # A codec has the constants by which the kernel decodes a format. The scales are filled in by
@@ -136,7 +138,10 @@ def _parts_of(x: Operand) -> tuple[Tensor, Tensor | None, Tensor | None]:
 
 
 def _strides_of(cache: Operand) -> list[int]:
-    """Returns the strides of pages, heads and keys, first in the codes and then in the scales."""
+    """Returns six strides of k or v: of pages, heads and keys in the codes, then in the scales.
+
+    A stride is 0 along an axis of size 1, and the last three are 0 if there are no block scales.
+    """
     codes, scales, _ = _parts_of(cache)
     return [*page_strides(codes), *page_strides(scales)]
 
@@ -251,7 +256,7 @@ def _attention_config(problem: Problem, gpu: Gpu) -> AttentionConfig | None:
         v=v_config,
         key_heads=key_heads,
         group=group,
-        page_size=k.shape[2] if is_paged else 0,
+        page_size=k.shape[2] if is_paged else 0,  # Only a block table makes the kernel read it.
         causal=problem.options.causal or "",
         in_fp8=in_fp8,
         tile_rows=min(max(next_power_of_two(rows), least_rows), _TILE_ROWS),

@@ -78,7 +78,11 @@ def _slots(
 
 @triton.jit
 def _load_codes(key_pointers: tl.tensor, is_valid: tl.tensor, cache: tl.constexpr) -> tl.tensor:
-    """Returns one code for each value. `key_pointers` points to each key's codes."""
+    """Loads a tile of k or v as [keys, span], with 4-bit codes unpacked to one for each value.
+
+    `key_pointers` [keys, 1] points to each key's codes. Keys that are not `is_valid`, and places
+    past the head size, give zeros. `cache.element` is None for 16-bit floats.
+    """
     element: tl.constexpr = cache.element
     # The codes in one stored element.
     pack: tl.constexpr = 2 if cache.element is not None and element.bits == 4 else 1
@@ -178,7 +182,11 @@ def _store_split(
     rows: tl.tensor,
     cache: tl.constexpr,
 ) -> None:
-    """Stores one split's rows at `part`, in the form that `_merge_splits` reads."""
+    """Stores one split's softmax state at `part`, for `_merge_splits` to read.
+
+    Each row takes `span` + 2 words: its weighted sum of values `total`, its largest score `top`,
+    and its sum of weights `weight`. Rows from `rows` on only pad the tile, and are left out.
+    """
     along_head = tl.arange(0, cache.span)[None, :]
     own_rows = part + row * (cache.span + 2)
     tl.store(own_rows + along_head, total, row < rows)

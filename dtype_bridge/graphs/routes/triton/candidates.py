@@ -22,7 +22,11 @@ def _can_run_on(target: Target) -> bool:
 
 
 def _has_work_for_triton(problem: Problem) -> bool:
-    """Returns whether this is a norm, has a quantized weight or keys, or is beyond torch."""
+    """Returns whether a Triton kernel could do better here than torch's operators.
+
+    It could for a norm, for an attention that is more than one call of torch's, and for a
+    low-precision weight or keys.
+    """
     if isinstance(problem.operator, RmsNorm):
         return True
     # torch's attention takes a cache, a window, a softcap or sinks only with copies or masks.

@@ -140,7 +140,9 @@ def _decoder(method: str, w: StoredMatrix, dtype: torch.dtype, gpu: Gpu | None) 
     That is "gpu" for the GPU's own instruction, "pairs" for bit work on two codes at once, or ""
     for the decoder that takes any format.
     """
-    if gpu is None or dtype.itemsize > 2 or w.zero_point:
+    if gpu is None:  # Triton's interpreter runs the kernel.
+        return ""
+    if dtype.itemsize > 2 or w.zero_point:  # The quick ways give 16 bits, with no zero point.
         return ""
     if w.element.name == _E4M3 and gpu.has(Ability.FP8):
         return "gpu"
@@ -158,8 +160,9 @@ def _tile_depth(method: str, w: StoredMatrix, tile: Tile) -> int:
     """
     depth = tile.depth
     has_several_blocks = w.block_depth < w.depth
-    if w.scale.bits == 32 and has_several_blocks and w.block_depth >= 32:
-        depth = min(depth, w.block_depth)  # A float32 scale is applied to the sums of one tile.
+    is_scaled_after_each_step = w.scale.bits == 32 and has_several_blocks and w.block_depth >= 32
+    if is_scaled_after_each_step:  # A step's sums take one scale, so it may cover only one block.
+        depth = min(depth, w.block_depth)
     if w.element.bits == 6:
         depth = min(depth, 64)
     if method == PACKED:  # It loads with no mask, so its tiles have to end with the row.
@@ -188,13 +191,15 @@ def _splits(w: StoredMatrix, rows: int, row_tiles: int, tile: Tile, gpu: Gpu | N
 
 
 def row_tiles_of(rows: int, experts: int | None, tile_rows: int) -> int:
-    """Returns the most tiles that the rows can take, however they are divided among the experts.
+    """Returns a number of row tiles that is enough, however the rows are divided among the experts.
 
-    Each expert may end inside a tile, and so may the rows that have no expert. `experts` is
-    None for a product that is not grouped.
+    Experts share no tile, so each may add one: 40 rows take 2 tiles of 32, but 3 if an expert ends
+    at row 3. `experts` is None for a product that is not grouped.
     """
-    whole_tiles = ceil_div(rows, tile_rows)
-    return whole_tiles if experts is None else min(whole_tiles + experts, rows)
+    ungrouped_tiles = ceil_div(rows, tile_rows)
+    if experts is None:
+        return ungrouped_tiles
+    return min(ungrouped_tiles + experts, rows)  # A tile has at least one row.
 
 
 def _fits_float16(w: StoredMatrix) -> bool:
@@ -212,7 +217,7 @@ def _needs_global_scale_early(w: StoredMatrix, tile_depth: int) -> bool:
 
 def _scales_exactly_in(dtype: torch.dtype, w: StoredMatrix) -> bool:
     """Returns whether a code times its scale is exact in this 16-bit type."""
-    has_few_digits = w.scale.bits == 8
+    has_few_digits = w.scale.bits == 8  # Such as E8M0 or E4M3, and not float32.
     is_in_range = dtype == torch.bfloat16 or _fits_float16(w)
     return has_few_digits and is_in_range
 
@@ -235,8 +240,10 @@ def product_config(
     """
     tile_depth = _tile_depth(method, w, tile)
     step_count = ceil_div(w.depth, tile_depth)
-    row_tiles = row_tiles_of(rows, w.experts if w.experts > 1 else None, tile.rows)
-    steps_per_split = ceil_div(step_count, _splits(w, rows, row_tiles, tile, gpu))
+    experts_if_grouped = w.experts if w.experts > 1 else None
+    row_tiles = row_tiles_of(rows, experts_if_grouped, tile.rows)
+    wanted_splits = _splits(w, rows, row_tiles, tile, gpu)  # Programs that share one tile's steps.
+    steps_per_split = ceil_div(step_count, wanted_splits)
     return ProductConfig(
         method=method,
         w=matrix_config(w),

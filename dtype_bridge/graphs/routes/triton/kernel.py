@@ -24,7 +24,10 @@ def _later(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def _ends_of(
     offsets: tl.tensor, expert: tl.tensor, rows: tl.tensor, experts: tl.constexpr
 ) -> tl.tensor:
-    """Returns where each expert's rows end: at 0 for expert -1, and at `rows` after the last.
+    """Returns the row of x at which each of `expert`, a rising vector of indexes, ends.
+
+    Index -1 ends at 0, and any from `experts` on at `rows`. With offsets [3, 40] and 50 rows, the
+    indexes [-1, 0, 1, 2] give [0, 3, 40, 50].
 
     The ends stay within x and never fall, so no two experts share a row whatever the offsets are.
     """
@@ -96,13 +99,17 @@ def _load_x_tile(
     items_per_step: tl.constexpr,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """Returns one step's tile of x. `x` points to that of step 0, and `is_inside` masks rows."""
+    """Returns one step's tile of x, as [items_per_step, tile_rows].
+
+    An item is a stored element: one value, or one byte of codes. `x` points to the tile of step 0,
+    and `is_inside` says which of its rows exist.
+    """
     if config.depth % config.tile_depth:  # The last step reaches past the end of K.
         start = step * config.tile_depth
         is_inside &= start + tl.arange(0, items_per_step)[:, None] < config.depth
-    if config.x is None:
+    if config.x is None:  # x is high-precision.
         x_tile = tl.load(x + step * items_per_step, is_inside, other=0)
-    else:  # Past the end, the last row is read again.
+    else:  # Codes need no mask: their K is whole tiles, and rows past the end point to the last.
         x_tile = tl.load(x + step * items_per_step)
     return x_tile
 
@@ -229,7 +236,10 @@ def _activated(y: tl.tensor, name: tl.constexpr) -> tl.tensor:
 def _sum_of_parts(
     parts: tl.tensor, size: tl.tensor, is_inside: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    """Returns the sum of every split's tile, in a fixed order. They lie `size` values apart."""
+    """Adds up the partial sums that the splits of K have stored for this tile, in a fixed order.
+
+    `parts` points to those of split 0, and each next split's lie `size` values further on.
+    """
     total = tl.full((config.tile_columns, config.tile_rows), 0, tl.float32)
     for split in range(config.splits):
         # ".cg" reads past the L1 cache, which does not see what other programs have written.
@@ -261,6 +271,7 @@ def _own_rows(offsets: tl.tensor, rows: tl.tensor, config: tl.constexpr) -> tupl
 def _is_last_split(workspace: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """Counts this program in, and returns whether it is the last of its tile's splits to arrive."""
     tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    # The workspace starts with a counter of two float32 words for each tile.
     return arrivals.is_last(workspace + 2 * tile, config.splits)
 
 

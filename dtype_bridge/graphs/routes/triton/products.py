@@ -61,7 +61,10 @@ def _is_fusible(problem: Problem) -> bool:
 
 
 def _as_stored_rows(x: QuantizedTensor) -> QuantizedTensor:
-    """Returns an input as one contiguous matrix, with a scale for each row of each block."""
+    """Returns the input [..., K] as the contiguous matrix [rows, K] that the kernel reads.
+
+    The scale of a 2-D block is repeated for each of its rows: blocks of 128 x 128 become 1 x 128.
+    """
     return shapes.with_row_scales(buckets.as_matrix(x)).contiguous()
 
 
@@ -80,7 +83,8 @@ def _grid(config: ProductConfig, rows: int, is_grouped: bool) -> tuple[int, int,
 def _workspace_size(grid: tuple[int, int, int], sum_count: int) -> tuple[int] | None:
     """Returns the size, in float32 words, of the workspace in which the splits of the sums meet.
 
-    It is None if the sums are not split among programs.
+    Each split stores `sum_count` partial sums there. It is None if the sums are not split among
+    programs.
     """
     row_tiles, column_tiles, splits = grid
     if splits == 1:
@@ -220,7 +224,7 @@ def _suits_whole_rows_method(x: StoredMatrix, w: StoredMatrix, gpu: Gpu) -> bool
     return x.rows <= _FEW_ROWS and fills_whole_tiles and sums_fit_int32
 
 
-def _are_block_scaled_alike(x: StoredMatrix, w: StoredMatrix) -> bool:
+def _are_both_mx_or_both_nvfp4(x: StoredMatrix, w: StoredMatrix) -> bool:
     """Returns whether both have the blocks of the MX formats, or both are NVFP4."""
     blocks = {(x.scale.name, x.block_depth), (w.scale.name, w.block_depth)}
     is_mx = blocks == {("float8_e8m0fnu", 32)}
@@ -230,7 +234,10 @@ def _are_block_scaled_alike(x: StoredMatrix, w: StoredMatrix) -> bool:
 
 
 def _suits_block_methods(x: StoredMatrix, w: StoredMatrix) -> bool:
-    """Returns whether these meet the needs that FP8_BLOCKS and DOT_SCALED have in common."""
+    """Returns whether x and w meet the needs that FP8_BLOCKS and DOT_SCALED have in common.
+
+    Both methods multiply FP8 or FP4 codes as stored, in blocks of the same depth on both sides.
+    """
     # Only an element that `tl.dot_scaled` takes has a `format`.
     are_tensor_core_floats = all(configs.matrix_config(matrix).format for matrix in (x, w))
     fills_whole_tiles = w.depth % 128 == 0
@@ -258,7 +265,7 @@ def _native_method(x: StoredMatrix, w: StoredMatrix, is_grouped: bool, gpu: Gpu)
     are_fp8_in_blocks_of_128 = x.element.bits == w.element.bits == 8 and w.block_depth == 128
     if are_fp8_in_blocks_of_128:
         return configs.FP8_BLOCKS if gpu.has(Ability.FP8) else None
-    if not _are_block_scaled_alike(x, w) or not gpu.has(Ability.BLOCK_SCALED):
+    if not _are_both_mx_or_both_nvfp4(x, w) or not gpu.has(Ability.BLOCK_SCALED):
         return None
     if x.element.bits != w.element.bits:
         # Triton multiplies FP8 by FP4 natively only with asynchronous MMA, and else upcasts them.
@@ -270,10 +277,13 @@ def _native_method(x: StoredMatrix, w: StoredMatrix, is_grouped: bool, gpu: Gpu)
 def _native_approach(problem: Problem, w: StoredMatrix, gpu: Gpu | None) -> _Approach | None:
     """Returns how to multiply with no upcast, or None if the input or the GPU rules that out."""
     x = problem.factors[0]
-    if gpu is None or not isinstance(x, QuantizedTensor) or not buckets.is_matrix_of_rows(x):
+    if gpu is None:  # Triton's interpreter has no tensor cores.
+        return None
+    # The input has to be quantized too, in a way that lets it be flattened to [rows, K].
+    if not isinstance(x, QuantizedTensor) or not buckets.is_matrix_of_rows(x):
         return None
     stored_x = stored_matrix(_as_stored_rows(x))
-    if stored_x is None:
+    if stored_x is None:  # The kernel cannot read its layout.
         return None
     is_grouped = problem.products[0].offsets is not None
     method = _native_method(stored_x, w, is_grouped, gpu)

@@ -15,7 +15,10 @@ def _block(registers: str, *lines: str) -> tl.constexpr:
 
 
 def _bfloat16_pair(exponent: int, mantissa: int = 0) -> str:
-    """Returns (1 + mantissa / 128) x 2 ** exponent in both halves of a word."""
+    """Returns a PTX literal with the bfloat16 (1 + mantissa / 128) x 2 ** exponent in both halves.
+
+    For an exponent of 0, that is 1.0 twice: "0x3f803f80".
+    """
     # bfloat16 has an exponent bias of 127, and 7 bits of mantissa.
     bits = (127 + exponent) << 7 | mantissa
     return hex(bits * 0x10001)  # The product repeats the bits in the high half.
@@ -24,7 +27,8 @@ def _bfloat16_pair(exponent: int, mantissa: int = 0) -> str:
 def _product(result: str, value: str, factor: str) -> str:
     """Returns PTX that multiplies both halves of `value` by a constant, into `result`.
 
-    It overwrites the register k, and leaves -0 in z.
+    `result` and `value` name registers that hold two bfloat16 values, and `factor` is a literal of
+    two. The caller declares the registers k and z: k is overwritten, and z is left at -0.
     """
     return f"mov.b32 k, {factor}; mov.b32 z, 0x80008000; fma.rn.bf16x2 {result}, {value}, k, z;"
 
@@ -110,13 +114,16 @@ def _words(text: tl.constexpr, codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _word(text: tl.constexpr, constraints: tl.constexpr, value: tl.tensor) -> tl.tensor:
-    """Runs PTX that turns each value into a word."""
+    """Runs the PTX `text` on each value alone, and returns a 32-bit word for each.
+
+    `constraints` is "=r,r" for 32-bit values, and "=r,h" for 16-bit ones.
+    """
     return tl.inline_asm_elementwise(text, constraints, [value], tl.uint32, True, 1)
 
 
 @triton.jit
 def _as_values(words: tl.tensor) -> tl.tensor:
-    """Returns [rows, words] as bfloat16 [rows, 2 x words]."""
+    """Splits 32-bit words [rows, n] into their bfloat16 halves [rows, 2 x n], the low one first."""
     first, second = tl.inline_asm_elementwise(
         _HALVES, "=h,=h,r", [words], (tl.bfloat16, tl.bfloat16), True, 1
     )

@@ -40,7 +40,11 @@ def _grid_pointers(
 def _load_from_grid(
     grid: tl.tensor, row: tl.tensor, block: tl.tensor, matrix: tl.constexpr
 ) -> tl.tensor:
-    """Returns the scales or zero points as stored. Past the last block, it is read again."""
+    """Loads the scales or zero points of these rows and blocks from `grid`, undecoded.
+
+    The last tile along K may reach past a row's last block. That block is then read in its place,
+    so that the load needs no mask.
+    """
     return tl.load(_grid_pointers(grid, row, tl.minimum(block, matrix.grid_columns - 1), matrix))
 
 
@@ -132,7 +136,11 @@ def _load_byte_of_packs(
 
 @triton.jit
 def _load_packs(w: tl.tensor, pack_starts: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Returns a 32-bit word for each pack, which is the fewest codes that fill whole bytes."""
+    """Loads a tile as [tile_columns, packs], with the bytes of each pack in one word, lowest first.
+
+    A pack is the fewest codes that fill whole bytes, such as four 6-bit codes in three bytes.
+    `pack_starts` has the offset of each pack's first byte in a row.
+    """
     matrix: tl.constexpr = config.w
     words = tl.full((config.tile_columns, config.tile_depth // matrix.pack), 0, tl.uint32)
     for byte in tl.static_range(tl.constexpr(matrix.pack_bytes)):
@@ -156,7 +164,10 @@ def _as_pairs(packs: tl.tensor, config: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _as_single_codes(packs: tl.tensor, matrix: tl.constexpr) -> tl.tensor:
-    """Returns each code of the packs shifted to the low bits of a word of its own."""
+    """Returns a word for each code of the packs, in order, with that code in its low bits.
+
+    The later codes of a pack stay above it: the 4-bit pack 0xAB gives 0xAB and 0xA.
+    """
     element: tl.constexpr = matrix.element
     if matrix.pack == 2:
         codes = tl.join(packs, packs >> element.bits)
@@ -288,7 +299,10 @@ def general(
 
 @triton.jit
 def _load_codes(w: tl.tensor, start: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Returns the bytes of a tile that lies wholly within the rows."""
+    """Loads the stored codes of the tile that begins at `start` along K, [tile_columns, bytes].
+
+    The load has no mask, so the tile must not reach past the end of the weight's rows.
+    """
     matrix: tl.constexpr = config.w
     first_byte = tl.multiple_of(start // matrix.pack, 16)
     return tl.load(w + first_byte + tl.arange(0, config.tile_depth // matrix.pack)[None, :])
@@ -342,9 +356,9 @@ def packed(
 
 @triton.jit
 def typed(codes: tl.tensor, matrix: tl.constexpr) -> tl.tensor:
-    """Returns a pointer to FP8 or int8 as such.
+    """Casts `codes`, a pointer to bytes, to a pointer to the matrix's FP8 or int8 type.
 
-    Loaded as bytes, FP8 would be shuffled on its way to tensor cores.
+    Loaded as bytes, FP8 would be shuffled on its way to tensor cores. A pointer to FP4 stays as is.
     """
     if matrix.format == "e4m3":
         codes = codes.to(tl.pointer_type(tl.float8e4nv))
