@@ -42,7 +42,11 @@ def _has_readable_scale_tiles(w: QuantizedTensor) -> bool:
 
 
 def _lies_along_depth(w: QuantizedTensor) -> bool:
-    """Returns whether its tensors are contiguous, and any packing or tiles follow the depth."""
+    """Returns whether a kernel can walk the weight's stored tensors along its last axis, the depth.
+
+    They have to be contiguous, with any codes of under 8 bits packed along the depth. Swizzled
+    scales also need blocks along the depth, and tiles that do not mix experts.
+    """
     if not all(tensor is None or tensor.is_contiguous() for tensor in tensors_of(w)):
         return False
     is_packed = format_of(w.scheme.element).bits < 8
@@ -55,7 +59,8 @@ def _lies_along_depth(w: QuantizedTensor) -> bool:
 
 
 def _block_shape(w: QuantizedTensor) -> list[int]:
-    """Returns how many values one scale covers along each axis. An extent of -1 is all of them."""
+    """Returns how many values one scale covers along each axis: [1, K] for a scale for each row."""
+    # `block_extents_of` writes -1 for a whole axis, which becomes that axis's size here.
     extents = zip(w.shape, shapes.block_extents_of(w), strict=True)
     return [size if extent == -1 else extent for size, extent in extents]
 

@@ -136,7 +136,10 @@ def _restated(
 
 
 def _row_multiple(recipe: str) -> int:
-    """Returns what the rows of x must divide by. cuBLASLt reads 128-block scales in fours."""
+    """Returns what the number of rows of x must divide by under this recipe.
+
+    That is 4 for "BlockWise1x128" and "BlockWise128x128", whose scales cuBLASLt reads in fours.
+    """
     return 4 if "128" in recipe else 1
 
 
@@ -201,7 +204,7 @@ def _quantized_experts(
     return _with_bias_and_shape(zero_unrouted_rows(y, ends), x, bias, dtype)
 
 
-def _integers(
+def _int8_product(
     x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """Multiplies int8 codes into int32 sums, and then applies any scales and the bias.
@@ -268,7 +271,10 @@ def _native_experts(x: Operand, w: Operand, gpu: Gpu, dtype: torch.dtype) -> _Na
         return _NativeMultiply(_quantized_experts, is_one_kernel) if takes_them else None
     # What is left has to be MXFP8, MXFP4 or NVFP4, and the same on both sides.
     recipe = block_recipe(x)
-    if recipe is None or recipe != block_recipe(w) or element_of(x) != element_of(w):
+    if recipe is None:
+        return None
+    is_same_on_both_sides = recipe == block_recipe(w) and element_of(x) == element_of(w)
+    if not is_same_on_both_sides:
         return None
     if gpu.has(Ability.TORCH_BLOCK_SCALED_EXPERTS) and _takes_experts(w, gpu, multiple=128):
         # Further kernels move the scales of x, so that each expert's start a new tile.
@@ -294,16 +300,23 @@ def _scaled_mm_takes(recipe: str, w: Operand, gpu: Gpu) -> bool:
     return True
 
 
-def _scaled_mm_adds(bias: Tensor, recipe: str, bits: int, dtype: torch.dtype) -> bool:
-    """Returns whether the kernel of `scaled_mm` adds this bias to a result of `dtype`."""
+def _scaled_mm_adds_bias(bias: Tensor, recipe: str, bits: int, dtype: torch.dtype) -> bool:
+    """Returns whether the kernel of `scaled_mm` can add this bias to a result of `dtype`.
+
+    Both need the same 16-bit dtype, and the MXFP4 kernel adds none. `bits` is the width of a code.
+    """
     ignores_bias = _SCALED_MM_NEEDS[recipe, bits] is Ability.TORCH_MXFP4
     return dtype in _HALVES and bias.dtype == dtype and not ignores_bias
 
 
 def _copies_left_operand(left: QuantizedTensor, recipe: str) -> bool:
-    """Returns whether a call has to repeat the one scale of `left` for each row, or to pad it."""
+    """Returns whether each call needs a copy before `scaled_mm` takes the input `left`.
+
+    Either its one scale has to be repeated for each row, or its rows have to be padded.
+    """
     rows = left.shape[0]
-    repeats_scale = recipe == "RowWise" and rows > 1 and not left.scheme.block
+    has_one_scale = not left.scheme.block
+    repeats_scale = recipe == "RowWise" and rows > 1 and has_one_scale
     pads_rows = rows % _row_multiple(recipe) != 0
     return repeats_scale or pads_rows
 
@@ -333,7 +346,7 @@ def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMul
     # First choice: the kernel does it all.
     bits = element_of(x).bits
     writable_dtypes = scaled_mm.output_dtypes(left_recipe, bits, gpu.capability)
-    takes_bias = bias is None or _scaled_mm_adds(bias, left_recipe, bits, dtype)
+    takes_bias = bias is None or _scaled_mm_adds_bias(bias, left_recipe, bits, dtype)
     has_global_scale = left.global_scale is not None or right.global_scale is not None
     # An older torch keeps the product of the global scales in one buffer for all streams, so there
     # they are applied after the kernel.
@@ -358,7 +371,7 @@ def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMul
     return _NativeMultiply(multiply, is_one_kernel=False)
 
 
-def _native(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply | None:
+def _native_multiply(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply | None:
     """Returns how torch multiplies the operands into `dtype` with no upcast, or None.
 
     Both have to be of one kind: high-precision, int8 with weight sizes that divide by 8, or else
@@ -368,16 +381,19 @@ def _native(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply |
     if offsets is not None:
         return _native_experts(x, w, gpu, dtype)
     if is_high_precision(x) and is_high_precision(w):
-        return _NativeMultiply(
-            _dense_product(x.dtype), is_one_kernel=dtype in (x.dtype, torch.float32)
-        )
+        # torch's kernel writes the operands' dtype or float32. Any other takes a cast.
+        is_one_kernel = dtype in (x.dtype, torch.float32)
+        return _NativeMultiply(_dense_product(x.dtype), is_one_kernel)
     is_mixed_precision = is_high_precision(x) or is_high_precision(w)
     can_flatten_to_matrix = is_matrix_of_rows(x)
     if is_mixed_precision or not can_flatten_to_matrix:
         return None
     if _is_int8(x) and _is_int8(w):
         sizes_fit = all(size % 8 == 0 for size in w.shape)
-        return _NativeMultiply(_integers, is_one_kernel=dtype == torch.int32) if sizes_fit else None
+        if not sizes_fit:
+            return None
+        # torch's kernel writes int32 sums. Scaling or casting them takes further kernels.
+        return _NativeMultiply(_int8_product, is_one_kernel=dtype == torch.int32)
     are_quantized_or_fp8 = all(
         isinstance(operand, QuantizedTensor) or element_of(operand).is_fp8 for operand in (x, w)
     )
@@ -459,8 +475,10 @@ def _candidates_on(gpu: Gpu, problem: Problem) -> Iterator[Candidate]:
     reason = f"{why_native(name_of(factors[0]))} {_UNCOMPILED}"
     # A gated layer uses one `multiply` for both weights, so they need the same scheme and axis.
     weight_kinds = {(name_of(p.w), getattr(p.w, "axis", None)) for p in problem.products}
-    are_weights_alike = len(weight_kinds) == 1
-    native = _native(problem.products[0], gpu, product_dtype) if are_weights_alike else None
+    has_one_weight_kind = len(weight_kinds) == 1  # It is false too if there is no x @ w^T.
+    native = None
+    if has_one_weight_kind:
+        native = _native_multiply(problem.products[0], gpu, product_dtype)
     if native is not None:
         native_fusion = fusion if native.is_one_kernel else Fusion.PRODUCTS
         arithmetic = Arithmetic(operand_dtype, native.multiply)

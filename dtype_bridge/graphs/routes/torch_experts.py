@@ -48,7 +48,7 @@ def block_recipe(x: Operand) -> str | None:
     return recipe if is_nvfp4 and is_one_for_each_expert else None
 
 
-def _scales_of_rows(x: QuantizedTensor, ends: Tensor) -> Tensor:
+def _input_scales_tiled_by_expert(x: QuantizedTensor, ends: Tensor) -> Tensor:
     """Returns the input's scales, swizzled, with each expert's starting a new tile of 128 rows.
 
     `ends` has the row at which each expert ends. For ends [3, 5], the scales of rows 0 to 2 stay,
@@ -83,7 +83,7 @@ def _block_scale_arguments(x: QuantizedTensor, w: QuantizedTensor, ends: Tensor)
     # With `tile_batch_dims=1`, each expert's scales are swizzled into tiles of their own.
     swizzled_by_expert = shapes.with_scale_tiles(w, tile_batch_dims=1).scale
     w_scales = aligned_vector(swizzled_by_expert).view(experts, -1)
-    x_scales = _scales_of_rows(x, ends)
+    x_scales = _input_scales_tiled_by_expert(x, ends)
     keywords: dict[str, Any] = {}
     for side, operand, block_scales in ("a", x, x_scales), ("b", w, w_scales):
         scales = [block_scales]

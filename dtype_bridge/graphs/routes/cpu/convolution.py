@@ -57,7 +57,11 @@ _ONE_LINE = _Axis(size=1, kernel=1, stride=1, padding=0, dilation=1, out_size=1)
 
 
 def _is_int8_by_first_axis(q: QuantizedTensor) -> bool:
-    """Returns whether it is int8 with a scale for each index of its first axis."""
+    """Returns whether it is int8 with a scale for each index of its first axis.
+
+    That is one for each output channel of a weight, or one for each image of a batch.
+    """
+    # `axis` names the axes that one scale covers, so it has to be all but the first.
     return q.scheme == PRESETS["int8_row"] and q.axis == tuple(range(1, q.ndim))
 
 
@@ -95,12 +99,13 @@ def _takes_input(x: QuantizedTensor, is_batch: bool) -> bool:
     return (has_one_scale(x) or has_scale_per_image) and x.dtype != torch.float64
 
 
-def _fits(problem: Problem) -> bool:
+def _kernel_takes(problem: Problem) -> bool:
     """Returns whether the kernel takes these schemes and sizes, in 1-D or 2-D with no groups."""
     x, w = problem.factors
     if not (isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)):
         return False
-    if not _takes_weight(w) or not _takes_input(x, is_batch=x.ndim == w.ndim):
+    is_batch = x.ndim == w.ndim  # A single image has one axis less than the weight.
+    if not _takes_weight(w) or not _takes_input(x, is_batch):
         return False
     is_1d_or_2d = w.ndim <= 4
     if not is_1d_or_2d or problem.options.groups != 1:
@@ -166,7 +171,8 @@ def _prepare(problem: Problem) -> Run:
     options: ConvOptions = problem.options
     output = problem.outputs[0]
     multiplier = _multiplier_for(x, w)
-    image_count = x.shape[0] if x.ndim == w.ndim else 1
+    is_batch = x.ndim == w.ndim
+    image_count = x.shape[0] if is_batch else 1
     height, width = _height_and_width(problem)
     epilogue = _kernel_epilogue(problem)
     written_dtype = torch.int8 if epilogue.writes_codes else epilogue.float_dtype
@@ -211,7 +217,7 @@ def _prepare(problem: Problem) -> Run:
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
     """Yields the one candidate, if the kernel takes the convolution."""
-    if _fits(problem):
+    if _kernel_takes(problem):
         fusion = Fusion.WHOLE if _fuses_epilogue(problem) else Fusion.PRODUCTS
         reason = "The CPU multiplies integers, with exact sums."
         kernel = Kernel("usual", _prepare)

@@ -66,7 +66,10 @@ def _leaf_product(x: Operand, w: Operand) -> LeafProduct | None:
     The result is None if the kernel does not take these schemes or the weight's layout.
     """
     stored = stored_matrix(w)
-    if stored is None or not _takes_weight(stored) or not isinstance(x, QuantizedTensor):
+    if stored is None or not _takes_weight(stored):
+        return None
+    # The input is int8 with a scale for each row, or int8 or uint8 with one scale.
+    if not isinstance(x, QuantizedTensor):
         return None
     is_by_row = x.scheme == PRESETS["int8_row"] and x.axis == x.ndim - 1
     if not is_by_row and not has_one_scale(x):
@@ -107,7 +110,10 @@ def _leaf_product(x: Operand, w: Operand) -> LeafProduct | None:
 
 
 def _indexed_leaves(leaves: list[Tensor], index: int | slice) -> list[Tensor]:
-    """Indexes the first axis of each leaf, but for a scale or zero point that is shared."""
+    """Returns the leaves of `operand[index]`, which is some rows of x or one expert of w.
+
+    A leaf with no axes is a scale or zero point of the whole tensor, and stays as it is.
+    """
     return [leaf[index] if leaf.dim() else leaf for leaf in leaves]
 
 

@@ -27,7 +27,7 @@ class _OutputFormat(NamedTuple):
     swizzled: bool = False
 
 
-def _quantizes(problem: Problem) -> bool:
+def _kernel_quantizes(problem: Problem) -> bool:
     """Returns whether the kernel quantizes the result itself."""
     scheme = problem.outputs[0].scheme
     has_out_scale = problem.sample_named("out_scale") is not None
@@ -41,7 +41,7 @@ def _type_of(x: Tensor | None) -> int:
 
 def _output_format(problem: Problem) -> _OutputFormat:
     """Returns the result's format if the kernel quantizes it, and else that of plain values."""
-    if not _quantizes(problem):
+    if not _kernel_quantizes(problem):
         return _OutputFormat()
     job = quantizer_of(problem).job
     return _OutputFormat(
@@ -111,12 +111,12 @@ def _prepare(problem: Problem) -> Run:
             cpu.instruction_set,
         )
 
-    return norm_run(problem, quantizes=_quantizes(problem), launch=launch)
+    return norm_run(problem, quantizes=_kernel_quantizes(problem), launch=launch)
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
     """Yields the one candidate, which takes every norm."""
-    is_whole = problem.outputs[0].scheme is None or _quantizes(problem)
+    is_whole = problem.outputs[0].scheme is None or _kernel_quantizes(problem)
     yield Candidate(
         "norm",
         Upcast.NONE,

@@ -74,7 +74,8 @@ def _without_epilogue(problem: Problem, multiply: LeafProduct) -> OnLeaves:
 
     def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
         y = torch.empty(size=shape, dtype=dtype, device=_CPU)
-        bias_values = leaves[-1] if has_bias else None  # No operand follows the bias here.
+        # There is no residual or `out_scale` here, so a bias is the last leaf.
+        bias_values = leaves[-1] if has_bias else None
         is_finite = multiply(leaves[x_slice], leaves[w_slice], bias_values, y)
         return [y] if is_finite else None
 
@@ -173,7 +174,9 @@ def _shortcut(problem: Problem, products: list[LeafProduct]) -> OnLeaves | None:
     # For an FP8 output, the operator multiplies by 1 / out_scale. The shortcut's quantizer would
     # divide by out_scale, which can round differently.
     has_fixed_fp8 = output.scheme in epilogue.FP8_OUTPUT_SCHEMES
-    if problem.options.amax or output.dtype not in WIDE_FLOATS or has_fixed_fp8:
+    if has_fixed_fp8:
+        return None
+    if problem.options.amax or output.dtype not in WIDE_FLOATS:
         return None
     if problem.operator is GATED_LINEAR:
         multiply_gate, multiply_up = products
@@ -197,7 +200,8 @@ def prepared(
     run = computed_with(arithmetic_for)(problem)
     kernels_or_none = [product_for(product.x, product.w) for product in problem.products]
     kernels = [kernel for kernel in kernels_or_none if kernel is not None]
-    if len(kernels) < len(kernels_or_none):
+    lacks_a_kernel = len(kernels) < len(kernels_or_none)
+    if lacks_a_kernel:
         return run
     shortcut = _shortcut(problem, kernels)
     if shortcut is None:

@@ -97,6 +97,7 @@ class _NativeProduct:
             stored.one_scale,
             stored.swizzled,
         )
+        # A tile is at least one block deep, unless that block is a whole row.
         self.tile_depth = max(_TILE_DEPTH, _block_depth_or_zero(stored))
         self.most_rows_in_registers = most_rows_in_registers
 
@@ -247,15 +248,20 @@ def _after_dequantizing(x: QuantizedTensor, multiply: LeafProduct) -> LeafProduc
 
 
 def _leaf_product(most_rows_in_registers: int, x: Operand, w: Operand) -> LeafProduct | None:
-    """Returns the kernel that the shortcut calls.
+    """Returns the function by which the shortcut multiplies, which decodes `w` in registers.
 
-    It returns None if x has too many rows for that kernel, or if it cannot read an operand.
+    It takes the leaves of operands like `x` and `w`. The result is None if x has too many rows for
+    that kernel, or if the kernel cannot read an operand.
     """
     native = _native_product(w, most_rows_in_registers)
-    if native is None or math.prod(x.shape[:-1]) > most_rows_in_registers:
+    if native is None:
+        return None
+    rows = math.prod(x.shape[:-1])
+    if rows > most_rows_in_registers:
         return None
     if isinstance(x, QuantizedTensor):
         return _after_dequantizing(x, native.in_registers)
+    # A plain x may also be FP8 or int8, which the kernel does not read.
     return native.in_registers if is_high_precision(x) else None
 
 
@@ -311,8 +317,9 @@ def _can_be_tiled(w: Operand) -> bool:
     if not isinstance(w, QuantizedTensor):
         return False
     is_packed_along_first_axis = shapes.pack_size_along(w, 0) > 1
-    runs_along_first_axis = is_packed_along_first_axis or (w.scheme.block and w.axis == 0)
-    spans_experts = w.ndim == 3 and runs_along_first_axis
+    has_blocks_along_first_axis = w.scheme.block and w.axis == 0
+    runs_along_first_axis = is_packed_along_first_axis or has_blocks_along_first_axis
+    spans_experts = w.ndim == 3 and runs_along_first_axis  # A stack is [experts, columns, depth].
     if spans_experts:
         return False
     # How many of the weight's rows share a scale. -1 is all, and allows a cut anywhere.
