@@ -19,7 +19,7 @@ class KernelName(NamedTuple):
 
 
 def kernel_name_in(serialized_plan: bytes) -> KernelName | None:
-    """Returns what the name of a plan's generated kernel tells, or None if it has none."""
+    """Returns the architecture and tile in the name of a plan's generated kernel, if it has one."""
     match = _KERNEL_NAME.search(serialized_plan)
     if match is None:
         return None
@@ -34,6 +34,7 @@ def engine_of(plan_name: str) -> int | None:
 
 
 def is_refusal(error: RuntimeError) -> bool:
+    """Returns whether the error's text says that cuDNN has no kernel, or could not compile one."""
     return any(word in str(error) for word in _REFUSALS)
 
 
@@ -47,6 +48,7 @@ def is_for_backend(graph: Any) -> bool:
 
 
 def has_plans(graph: Any) -> bool:
+    """Returns whether the frontend has already made the graph's list of execution plans."""
     return bool(graph._planning_done)
 
 

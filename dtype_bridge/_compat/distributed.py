@@ -26,7 +26,10 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    """Returns the whole of a DTensor, which every rank has to ask for, and any other as it is."""
+    """Returns a DTensor's full values as a plain tensor, and any other tensor as it is.
+
+    For a DTensor this is a collective, so every rank has to call it.
+    """
     if not is_dtensor(tensor):
         return tensor
     if tensor.is_meta:
@@ -49,8 +52,9 @@ def _gathered_runs(tensor: "DTensor") -> Tensor:
     axis = typing.cast(int, axis_cut_by(placement))
     parts = [torch.empty_like(tensor.to_local()) for _ in range(mesh.size())]
     torch.distributed.all_gather(parts, tensor.to_local().contiguous(), mesh.get_group())
-    runs_by_rank = [part.chunk(runs_of(placement), axis) for part in parts]
-    return torch.cat([run for runs in zip(*runs_by_rank, strict=True) for run in runs], axis)
+    slices_by_rank = [part.chunk(runs_of(placement), axis) for part in parts]
+    slices_by_projection = zip(*slices_by_rank, strict=True)  # (gate0, gate1), (up0, up1).
+    return torch.cat([piece for slices in slices_by_projection for piece in slices], axis)
 
 
 def distributed(whole: Tensor, mesh: "DeviceMesh", placements: Sequence["Placement"]) -> "DTensor":
@@ -68,7 +72,10 @@ def distributed(whole: Tensor, mesh: "DeviceMesh", placements: Sequence["Placeme
 def assembled_dtensor(
     part: Tensor, mesh: "DeviceMesh", placements: Sequence["Placement"], shape: Sequence[int]
 ) -> "DTensor":
-    """Returns the DTensor of this whole shape whose local tensor is `part`. It may be uneven."""
+    """Returns a DTensor whose shard on this rank is `part`.
+
+    `shape` is the full tensor's. It is given because the ranks' shards may differ in size.
+    """
     from torch.distributed.tensor import DTensor
 
     stride = torch.empty(shape, device="meta").stride()
@@ -108,6 +115,9 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
 
 
 def is_called_by_fsdp(frames_up: int) -> bool:
-    """Whether the function that is so many frames above the caller is one of FSDP's."""
+    """Whether the function `frames_up` frames above the caller is one of FSDP's.
+
+    With 1, that is the caller's own caller.
+    """
     caller = sys._getframe(frames_up + 1).f_globals.get("__name__", "")
     return caller.startswith("torch.distributed.fsdp")

@@ -16,7 +16,7 @@ _DIFFUSERS_OFFLOAD_HOOKS = {
 
 
 class ForwardSlot(NamedTuple):
-    """An attribute that holds a forward."""
+    """The place where a forward is kept: `getattr(owner, attribute)`."""
 
     owner: object
     attribute: str
@@ -25,7 +25,7 @@ class ForwardSlot(NamedTuple):
         return getattr(self.owner, self.attribute)
 
     def point_at(self, module: nn.Module) -> None:
-        """Makes it hold the forward of the module's present class."""
+        """Stores here the forward of the module's present class, bound to the module."""
         setattr(self.owner, self.attribute, type(module).forward.__get__(module))
 
 

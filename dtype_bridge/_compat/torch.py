@@ -51,12 +51,14 @@ def real_number(tensor: Tensor) -> float | None:
 
 
 def is_in_forward_mode() -> bool:
+    """Whether forward-mode autograd is on. Outside a `dual_level` context, the level is -1."""
     return torch.autograd.forward_ad._current_level >= 0
 
 
 def is_observed() -> bool:
     """Whether a dispatch mode, a function transform, jit.trace or forward-mode autograd is on."""
     is_transformed = count_dispatch_modes() or are_function_transforms_active() or is_jit_tracing()
+    # The last test is that of `is_in_forward_mode`: the level is -1 while that mode is off.
     return bool(is_transformed) or torch.autograd.forward_ad._current_level >= 0
 
 
@@ -91,22 +93,30 @@ def current_raw_stream(device: int) -> int:
 
 
 def is_capturing() -> bool:
+    """Whether the current stream is being captured into a CUDA graph."""
     return torch._C._cuda_isCurrentStreamCapturing()
 
 
 def scaled_mm_keeps_global_scales_apart() -> bool:
-    """Before 2.14, torch keeps their product in one buffer for all streams and devices."""
+    """Whether concurrent calls of `scaled_mm` can safely have different global scales.
+
+    Before 2.14, torch keeps the product of the two operands' global scales in one buffer for all
+    streams and devices.
+    """
     return torch.__version__ >= "2.14"
 
 
 def keep_address_when_compiled(tensor: Tensor) -> None:
-    """Lets a CUDA graph of torch.compile's write to the tensor where it lies."""
+    """Marks the tensor's address as fixed, so that torch.compile's CUDA graphs may write to it."""
     if not torch.compiler.is_compiling():
         torch._dynamo.mark_static_address(tensor)
 
 
 def may_get_one_query_wrong(q: Tensor) -> bool:
-    """Before 2.14, torch sends 16-bit attention of one query row to cuDNN plans that are wrong."""
+    """Whether torch's attention may give a wrong result if `q` has a single query row.
+
+    Before 2.14, torch sends such 16-bit calls to faulty cuDNN plans on compute capability 10 or 11.
+    """
     if not q.is_cuda or q.itemsize != 2 or torch.__version__ >= "2.14":
         return False
     major_capability, _ = torch.cuda.get_device_capability(q.device)
@@ -114,7 +124,10 @@ def may_get_one_query_wrong(q: Tensor) -> bool:
 
 
 def cutlass_row_scaling_writes_any_dtype() -> bool:
-    """Before 2.14, that kernel of `scaled_mm` writes bfloat16 into whatever output it is given."""
+    """Whether the CUTLASS kernel of `scaled_mm` for row scales honours the output's dtype.
+
+    Before 2.14, it writes bfloat16 into whatever output it is given.
+    """
     return torch.__version__ >= "2.14"
 
 
@@ -124,6 +137,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 def has_saved_tensor_hooks() -> bool:
+    # The True is `ignore_is_tracing`: the hooks are reported even while a compiler traces.
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
@@ -207,6 +221,7 @@ def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[object], bool
     for hooks in module._forward_pre_hooks, module._forward_hooks:
         for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
             del hooks[key]
+            # torch keeps a hook's options in tables of their own, under the same key.
             module._forward_hooks_always_called.pop(key, None)
             module._forward_pre_hooks_with_kwargs.pop(key, None)
 
@@ -231,6 +246,7 @@ class ModuleWithStorageHooks(nn.Module):
     """Gives names of our own to the methods by which a module is moved, cast, saved and loaded."""
 
     def _dtype_bridge_transform(self, function: Callable[[Tensor], Tensor], recurse: bool) -> None:
+        """Applies `function` to the module's tensors. `to`, `half` and the like end up here."""
         super()._apply(function, recurse)
 
     def _dtype_bridge_metadata(self) -> dict[str, Any]:
@@ -238,6 +254,7 @@ class ModuleWithStorageHooks(nn.Module):
         return {}
 
     def _dtype_bridge_load(self, state: dict[str, Any], prefix: str, report: LoadReport) -> None:
+        """Loads the module's own tensors for `load_state_dict`, and adds problems to `report`."""
         super()._load_from_state_dict(state, prefix, *report)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -267,7 +284,10 @@ class TensorWithoutMemory(Tensor):
         return Tensor._make_wrapper_subclass(cls, *layout, dtype=outline.dtype, device=device)
 
     def become_parameter(self) -> None:
-        """Is called on the result of `nn.Parameter(tensor)`, which would keep this class."""
+        """Turns this object into an ordinary Parameter, in place.
+
+        It is called on the result of `nn.Parameter(tensor)`, which would otherwise keep this class.
+        """
         raise NotImplementedError
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -280,8 +300,10 @@ class TensorWithoutMemory(Tensor):
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """Returns the tensors that a call of an operator writes to."""
     declared = operator._schema.arguments
-    given = dict(zip([argument.name for argument in declared], args, strict=False)) | kwargs
-    return tree_leaves([given.get(argument.name) for argument in declared if argument.is_write])
+    names = [argument.name for argument in declared]
+    value_by_name = dict(zip(names, args, strict=False)) | kwargs
+    written = [value_by_name.get(argument.name) for argument in declared if argument.is_write]
+    return tree_leaves(written)  # An argument may be a list of tensors.
 
 
 # The children through which torch.compile, activation checkpointing and FSDP hold a module.
@@ -308,7 +330,7 @@ def output_padding_of(convolution: Any, x: Tensor, output_size: list[int] | None
 
 
 def is_exporting() -> bool:
-    """torch 2.11's own function also says yes under torch.compile."""
+    """Whether torch.export is tracing. In 2.11, torch's own function says so for compile too."""
     return torch.compiler._is_exporting_flag
 
 
@@ -340,7 +362,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def constant_for_compiler(function: Function) -> Function:
-    """Does what `torch.compiler.assume_constant_result` does, without importing the compiler."""
+    """Has torch.compile call the function while it traces, and take the result as a constant.
+
+    It does what `torch.compiler.assume_constant_result` does, without importing the compiler.
+    """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 

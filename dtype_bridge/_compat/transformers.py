@@ -61,11 +61,15 @@ def _operations(transform: WeightTransform | None) -> list[str]:
 
 
 def rearranges(transform: WeightTransform | None) -> bool:
-    """Returns whether it changes more than a name."""
+    """Returns whether the transform changes the tensors themselves, and not only their names."""
     return bool(_operations(transform))
 
 
 def stacks_experts(transform: WeightTransform | None) -> bool:
+    """Returns whether the transform stacks the experts' separate weights into one tensor.
+
+    It may then also concatenate such stacks, as for a fused gate and up projection.
+    """
     return _operations(transform) in (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 
 
@@ -118,7 +122,10 @@ def as_saved(model: Any, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def class_names_for(model_type: str) -> list[str]:
-    """Returns the name of the class that each of the auto classes has for a model type."""
+    """Returns the names of the classes that transformers' auto classes choose for a model type.
+
+    For "llama", they include "LlamaModel" and "LlamaForCausalLM".
+    """
     from transformers.models.auto import modeling_auto
 
     tables = [
@@ -132,12 +139,15 @@ def model_from_config(cls: Any, config: Any, dtype: torch.dtype) -> nn.Module:
 
 
 def float32_modules(model: nn.Module) -> list[str]:
-    """Returns what transformers keeps in float32 under float16, and diffusers under any dtype."""
+    """Returns the names of the modules that a model asks to keep in float32.
+
+    transformers does so when it loads the model in float16, and diffusers in any dtype.
+    """
     return list(getattr(model, "_keep_in_fp32_modules", None) or ())
 
 
 def strict_float32_modules(model: nn.Module) -> list[str]:
-    """Returns what transformers keeps in float32 under bfloat16 too."""
+    """Returns the names of the modules that transformers keeps in float32 under bfloat16 too."""
     return list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
 
 
@@ -147,10 +157,12 @@ def initializer_of(model: nn.Module) -> Callable[[nn.Module], None] | None:
 
 
 def mark_as_loaded(module: nn.Module) -> None:
+    """Marks a module so that transformers does not initialize its weights."""
     vars(module)[INITIALIZED_FLAG] = True
 
 
 def ignore_unexpected_keys(model: Any, patterns: Iterable[str]) -> None:
+    """Keeps transformers from reporting as unexpected the stored keys that match these regexes."""
     model._keys_to_ignore_on_load_unexpected = {
         *(model._keys_to_ignore_on_load_unexpected or ()),
         *patterns,
@@ -182,13 +194,14 @@ def prefer_config(auto_quantizer: Any, ours: type) -> None:
     merge = auto_quantizer.merge_quantization_configs
 
     def merged(of_folder: Any, given: Any) -> Any:
+        """`of_folder` is the checkpoint's config, and `given` the one that the user passed."""
         return given if isinstance(given, ours) else merge(of_folder, given)
 
     auto_quantizer.merge_quantization_configs = staticmethod(merged)
 
 
 def adapter_children(module: nn.Module | None) -> Collection[str]:
-    """Returns the names of a module's children that are peft's, and no part of the model."""
+    """Returns the names of the children that peft has added to a module, such as "lora_A"."""
     if module is not None and "prompt_encoder" in dict(module.named_children()):
         # Prompt tuning adds these two to a PeftModel. LoRA and the like list their own, below.
         is_peft = hasattr(type(module), "get_base_model")
@@ -215,6 +228,7 @@ def cache_argument(attention: type[nn.Module]) -> tuple[str, int]:
 
 
 def attention_choice(config: Any) -> str:
+    """Returns the name of the attention function that a config chooses, such as "sdpa"."""
     return config._attn_implementation or "eager"
 
 
@@ -239,7 +253,11 @@ def drops_long_caches(model: nn.Module) -> bool:
 
 
 class ChoosingConfig:
-    """Stands for a module's config, but may choose another attention function."""
+    """A proxy for a module's config, which may make it call another attention function.
+
+    transformers reads `_attn_implementation` to look that function up. Other attributes are read
+    from the wrapped config, `own_config`.
+    """
 
     def __init__(self, config: Any) -> None:
         self.own_config = config
@@ -259,13 +277,19 @@ class ChoosingConfig:
 
 
 def block_class_names(model: nn.Module) -> set[str]:
-    """Returns the classes of the blocks that a model and its submodels repeat."""
+    """Returns the class names of the repeated blocks, such as "LlamaDecoderLayer".
+
+    A model and each of its submodels list these as the modules not to split across devices.
+    """
     lists = [getattr(module, "_no_split_modules", None) or () for module in model.modules()]
     return {name for names in lists for name in names}
 
 
 def tied_names(model: nn.Module) -> dict[str, str]:
-    """Returns the name of each parameter that transformers ties, with that of the one it shares."""
+    """Maps the name of each parameter that transformers ties to that of the one that it shares.
+
+    An example is {"lm_head.weight": "model.embed_tokens.weight"}.
+    """
     return dict(vars(model).get("all_tied_weights_keys", {}))
 
 
@@ -274,6 +298,7 @@ def output_head(model: Any) -> nn.Module | None:
 
 
 def is_diffusers_model(module: nn.Module) -> bool:
+    """Recognises diffusers' ModelMixin by one of its methods, without importing diffusers."""
     return hasattr(type(module), "enable_layerwise_casting")
 
 
@@ -292,6 +317,7 @@ _DIFFUSERS_SKIPS = "pos_embed", "patch_embed", "norm", "^proj_in$", "^proj_out$"
 def high_precision_patterns(model: nn.Module) -> list[str]:
     """Returns regexes for the layers that a model asks to keep in high precision."""
     listed = float32_modules(model) + strict_float32_modules(model)
+    # A listed name has to match whole parts of a dotted name: "wo" matches "mlp.wo", not "mlp.two".
     patterns = [rf"(^|\.){re.escape(name)}(\.|$)" for name in listed]
     if is_diffusers_model(model):
         own = getattr(model, "_skip_layerwise_casting_patterns", None) or ()

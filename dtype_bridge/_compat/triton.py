@@ -54,6 +54,6 @@ def compile_for(
 
 
 def can_convert_fp4_to_bfloat16() -> bool:
-    """The assembler of Triton 3.8 is the first that has `cvt.rn.bf16x2.e2m1x2`."""
+    """Returns whether Triton's assembler has `cvt.rn.bf16x2.e2m1x2`, as it does from 3.8 on."""
     major, minor, *_ = triton.__version__.split(".")
     return (int(major), int(minor)) >= (3, 8)

@@ -7,7 +7,7 @@ from dtype_bridge.dtypes.errors import ArgumentError
 
 
 def lineage(name: str) -> list[str]:
-    """Returns the root's name, "", and then each module's on the way down to this one."""
+    """Returns the names from the root down to this module: "a.b" gives ["", "a", "a.b"]."""
     parts = name.split(".") if name else []
     return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
 

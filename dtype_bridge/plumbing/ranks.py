@@ -13,14 +13,16 @@ _Result = TypeVar("_Result")
 
 
 class Ranks(NamedTuple):
+    """This process's rank, and the number of ranks. The defaults are for a lone process."""
+
     rank: int = 0
     size: int = 1
 
     def gather(self, work: Callable[[], _Result]) -> list[_Result]:
         """Runs `work`, and returns every rank's result. Every rank has to call it.
 
-        If one fails, all do and none is left waiting: it raises its own error, and the others a
-        CheckpointError.
+        If `work` raises on one rank, that rank raises the same error and the others raise a
+        CheckpointError, so none is left waiting.
         """
         if self.size == 1:
             return [work()]

@@ -49,7 +49,7 @@ def alike(cells: Mapping[str, Hashable]) -> Iterator[tuple[str, list[str]]]:
 
 
 def titles(names: Iterable[str]) -> str:
-    """Returns the names for a message, with those that differ only in numbers as one."""
+    """Joins names for a message. ["h.0.fc", "h.1.fc", "head"] gives "h.{0-1}.fc (x2), head"."""
     return ", ".join(title for title, _ in alike(dict.fromkeys(names)))
 
 

@@ -8,12 +8,16 @@ from dtype_bridge._compat.offloading.places import Place
 
 
 def places_in(model: nn.Module) -> dict[nn.Module, Place]:
-    """Returns the place of each module whose tensors a hook in this model offloads."""
+    """Returns, for each offloaded module, the Place that reads and replaces its tensors."""
     return dict([*accelerate.places_in(model), *diffusers.places_in(model)])
 
 
 def offload_place_of(layer: nn.Module) -> Place | None:
-    """Returns the place of a layer that a hook of its own offloads. A compiler is given none."""
-    if "forward" not in vars(layer) or torch.compiler.is_compiling():
+    """Returns the Place that reads a layer's offloaded tensors, if a hook on the layer has them.
+
+    Returns None for any other layer, and always while torch.compile traces.
+    """
+    has_wrapped_forward = "forward" in vars(layer)  # Both libraries' hooks set it on the instance.
+    if not has_wrapped_forward or torch.compiler.is_compiling():
         return None
     return places_in(layer).get(layer)

@@ -60,11 +60,13 @@ class _AcceleratePlace:
 
     def _in_memory(self, name: str) -> Tensor | None:
         """Returns a tensor's offloaded values, or None unless the store has them in memory."""
-        return getattr(self.store, "state_dict", self.store).get(self.key(name))
+        # The store is a plain dict, or a loader whose `state_dict` has what is in memory.
+        in_memory = getattr(self.store, "state_dict", self.store)
+        return in_memory.get(self.key(name))
 
     @property
     def is_on_disk(self) -> bool:
-        index = getattr(self.store, "index", {})
+        index = getattr(self.store, "index", {})  # It lists what is on disk. A plain dict has none.
         return any(self.key(name) in index for name in own_tensors(self._module))
 
     @property
@@ -108,7 +110,7 @@ class _AcceleratePlace:
         return StagedOffload(new._replace(values=placeholders), offloaded)
 
     def finish_staging(self, files: SpillFiles) -> None:
-        pass
+        """Does nothing, as `stage` has already written the module's own file."""
 
     def commit(self, staged: StagedOffload) -> None:
         """Replaces the module's old tensors by the staged ones in the hook's map.
@@ -179,8 +181,8 @@ def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
 def _copy_of_store(store: Any) -> Any:
     """Returns a shallow copy of a store of offloaded values, as an OffloadedWeightsLoader.
 
-    Even the copy of a plain dict so has a `state_dict` for what is in memory, and an `index` for
-    what is on disk.
+    The result always has a `state_dict` for what is in memory and an `index` for what is on disk,
+    even if `store` is a plain dict.
     """
     from accelerate.utils import OffloadedWeightsLoader
 
@@ -300,7 +302,8 @@ def _tie_if_equal(
         return
     module, attribute = _holder_of(model, name)
     is_offloaded = placeholder.is_meta and module in places
-    if placeholder is other or not is_offloaded:
+    is_tied_already = placeholder is other
+    if is_tied_already or not is_offloaded:
         return
 
     other_module, other_attribute = _holder_of(model, other_name)

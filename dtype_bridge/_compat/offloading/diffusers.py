@@ -28,11 +28,13 @@ class _Group:
         self.new_file: Path | None = None
 
     def write_new_file(self, files: SpillFiles) -> None:
-        """Writes, once, the group's file with the staged tensors in place of the outdated.
+        """Writes a copy of the group's file, with the staged tensors in place of the outdated.
 
         The result is `new_file`, and the group's old file is kept. The staged files are deleted.
         """
-        if self.new_file is not None or not self.staged:
+        if self.new_file is not None:  # It was written for an earlier module of this group.
+            return
+        if not self.staged:
             return
         tensors = safetensors.torch.load_file(self.module_group.safetensors_file_path)
         for file, outdated_keys in self.staged:
@@ -71,7 +73,9 @@ class _GroupPlace:
         """Returns a tensor's values, from the group's file if they are there."""
         group = self._group.module_group
         tensor = own_tensors(self._module)[name]
-        if not self.is_on_disk or tensor not in group.tensor_to_key:
+        # `tensor_to_key` has the key in the group's file of each tensor that is stored there.
+        is_in_file = self.is_on_disk and tensor in group.tensor_to_key
+        if not is_in_file:
             return tensor
         with safetensors.safe_open(group.safetensors_file_path, "pt") as file:
             return file.get_tensor(group.tensor_to_key[tensor])
@@ -185,7 +189,11 @@ def _groups_in(model: nn.Module) -> list[_Group]:
 def _places_of_single_tensors(
     model: nn.Module, groups: list[_Group]
 ) -> Iterator[tuple[nn.Module, Place]]:
-    """Yields a module and its place for each of its tensors that a group lists singly."""
+    """Yields the modules whose tensors a group offloads one by one, each with its place.
+
+    A group lists such tensors in its `parameters` and `buffers`, without the module that holds
+    them, so the model is searched for it. A module is yielded once for each such tensor.
+    """
     group_by_tensor_id = {}
     for group in groups:
         for tensor in *group.module_group.parameters, *group.module_group.buffers:
