@@ -52,9 +52,10 @@ class ConfigFields:
         self.quant_method: Any = QuantizationMethod.DTYPE_BRIDGE
         self.scheme = scheme
         self.options = PlanOptions(*args, **options)
+        only_loads = scheme is None and not self.options.overrides
         if isinstance(scheme, Plan):
             self.options.check_unused()  # A Plan is already decided, so it takes no options.
-        elif scheme is None and not self.options.overrides and self.options != PlanOptions():
+        elif only_loads and self.options != PlanOptions():
             raise ArgumentError("The options of DTypeBridgeConfig need a scheme or overrides.")
         elif self.options.kv_cache is not None:
             raise ArgumentError(
@@ -66,6 +67,7 @@ class ConfigFields:
 
     @property
     def converts(self) -> bool:
+        """Whether it asks for a conversion, and not only for loading a quantized folder."""
         return self.scheme is not None or bool(self.options.overrides)
 
     def to_dict(self) -> dict[str, Any]:
@@ -93,14 +95,16 @@ class ConfigFields:
 
 
 class _InModelsDtype:
-    """Gives each weight as the library would have loaded it."""
+    """A source for `drive` that reads each weight as transformers or diffusers would load it."""
 
     def __init__(self, source: FolderSource) -> None:
         self.survey = source.survey
         self._source = source
 
     def read(self, name: str, experts: slice = ALL_EXPERTS) -> Value:
-        return dequantized(self._source.read(name, experts)).to(self._source.targets[name].dtype)
+        """Reads a weight, or some of its experts, and casts it to the dtype that the model has."""
+        values = dequantized(self._source.read(name, experts))
+        return values.to(self._source.targets[name].dtype)
 
 
 def _checkpoint_of(files: Sequence[str]) -> Checkpoint | None:
@@ -135,7 +139,9 @@ def _early_layers(plan: Plan, source: FolderSource, tied: Container[str]) -> set
     def is_ready(name: str, entry: LayerPlan) -> bool:
         # This says which of the files' tensors make the weight, and is None if they lack it.
         stored = source.sources.get(entry.tensor_name)
-        if stored is None or name in reserved or entry.tensor_name in tied:
+        if stored is None:
+            return False
+        if name in reserved or entry.tensor_name in tied:
             return False
         shares_its_weight = len(source.survey.tie(name)) > 1  # `tie` lists all that hold it.
         if shares_its_weight:
@@ -152,12 +158,12 @@ def _early_layers(plan: Plan, source: FolderSource, tied: Container[str]) -> set
 
 
 def _tied_names(model: nn.Module) -> dict[str, str]:
-    """Returns transformers' own table, from a tied weight to the one that it takes."""
+    """Returns the model's own dict of ties, not a copy: {"lm_head.weight": "embed.weight"}."""
     return vars(model).get("all_tied_weights_keys", {})
 
 
 class Loading:
-    """One model's loading, in the steps that a library's quantizer is called for."""
+    """Our work in one `from_pretrained`, before and after the library loads the model's weights."""
 
     def __init__(self, config: ConfigFields, is_quantized: bool) -> None:
         """`is_quantized` says that the model's files come with a quantization config."""

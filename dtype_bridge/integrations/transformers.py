@@ -51,7 +51,7 @@ class _TransformersQuantizer(HfQuantizer):
         return True
 
     def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
-        """transformers tells a quantizer of the map here, also once it has worked one out."""
+        """Notes the device map. transformers also calls this once it has worked one out itself."""
         if isinstance(device_map, dict):
             self._device_map = device_map
 

@@ -34,7 +34,10 @@ class RoutedConfig(hf.ChoosingConfig):
         self.eager_attention = eager_attention
 
     def other_choice(self) -> str | None:
-        """Returns our attention's name just after a KVCache's update, and None at other times."""
+        """Returns our attention's name just after a KVCache's update, and None at other times.
+
+        The update sets `NEW_KEYS.is_pending` for this thread, and our attention clears it.
+        """
         return _ATTENTION_NAME if getattr(NEW_KEYS, "is_pending", False) else None
 
 
@@ -92,15 +95,16 @@ def _check_mask(mask: Tensor, layer: KVCacheLayer, columns: Tensor, is_new_token
     is_wrong = _is_seen(mask[:, 0]) != expected
     if mask.dtype != torch.bool:  # Any number but 0 at a key that is seen is a bias.
         is_wrong |= expected & (mask[:, 0] != 0)
+    is_row_wrong = is_wrong.any(2) & is_new_token  # [batch, new].
     require(
-        ~(is_wrong.any(2) & is_new_token).any(),
+        ~is_row_wrong.any(),
         "KVCache takes a causal mask with padding, and the config's sliding window. This one has a "
         "bias, hides other keys, or lets tokens see later ones, as those of an image may.",
     )
 
 
 def _in_order(x: Tensor, order: Tensor) -> Tensor:
-    """Reorders the tokens of [batch, heads, tokens, size]."""
+    """Reorders the tokens of [batch, heads, tokens, size] by the indices in [batch, tokens]."""
     return x.gather(2, order[:, None, :, None].expand(x.shape))
 
 
@@ -132,12 +136,14 @@ def _attend_to_cache(
         f"The KVCache is full. Its max_length, {layer.capacity}, counts the prompt, its padding "
         "and the new tokens.",
     )
+    # The positions of the new tokens among the mask's columns, where padding counts too.
     columns = layer.seen + torch.arange(new_count, device=k.device)
     is_new_token = _token_mask(mask, layer, columns)
     layer.is_token.index_copy_(1, columns, is_new_token)
+    # A 2-D mask can only mark padding. A 4-D one could ask for more than our attention can do.
     if layer.checks_mask and mask is not None and mask.dim() == 4:
         _check_mask(mask, layer, columns, is_new_token)
-    query_order = None
+    query_order = None  # None means that the tokens are not reordered.
     if mask is not None and new_count > 1:
         # With _ for padding, [a _ b] becomes [a b _] for keys and values, as the cache has no gaps.
         # Queries become [_ a b], as a bottom-right mask aligns the last query with the last key.

@@ -47,10 +47,13 @@ def _windows(model: Any, config: Any) -> list[int | None]:
 
 
 def _can_use_our_cache(module: nn.Module) -> bool:
-    """Returns whether it is an attention that looks its function up, and takes a cache."""
+    """Returns whether the module takes a cache, and lets its config choose the attention function.
+
+    Our attention function can be put in only through that choice.
+    """
     if not hf.has_attention_interface(type(module)):
         return False
-    cache_keyword, _ = hf.cache_argument(type(module))
+    cache_keyword, _ = hf.cache_argument(type(module))  # It is "" if the forward takes no cache.
     return bool(cache_keyword)
 
 
@@ -85,7 +88,8 @@ def _checked_scheme(given: object, is_calibrated: bool) -> Scheme:
     scheme = as_scheme(given)
     if len(scheme.block) > 1:
         raise ArgumentError(f"The blocks of {scheme} would span tokens. Use one such as fp8_row.")
-    if not scheme.block and not (is_calibrated and scheme == PRESETS["fp8"]):
+    is_calibrated_fp8 = is_calibrated and scheme == PRESETS["fp8"]
+    if not scheme.block and not is_calibrated_fp8:
         raise ArgumentError(
             f"{scheme} needs its scales beforehand. Use fp8_row, or for fp8, calibrate the model "
             'with kv_cache="fp8".'

@@ -26,15 +26,22 @@ NEW_KEYS = threading.local()
 
 
 def require(condition: Tensor, message: str) -> None:
-    """Raises unless the condition holds. Off the CPU it asserts, without waiting for the device."""
-    if not (condition.is_cpu and is_eager(condition)):
+    """Raises ArgumentError unless the condition, a tensor of one boolean, holds.
+
+    Reading it would wait for a GPU or break a trace, so there it becomes an asynchronous assertion.
+    """
+    can_be_read = condition.is_cpu and is_eager(condition)
+    if not can_be_read:
         assert_without_waiting(condition, message)
     elif not condition:
         raise ArgumentError(message)
 
 
 class NewKeys:
-    """What a model gets in place of all its keys. Its attention function stores them."""
+    """What a KVCache's `update` returns where other caches return the tensor of all keys.
+
+    It carries the new keys and values to our attention function, which stores them in `layer`.
+    """
 
     def __init__(self, layer: "KVCacheLayer", keys: Tensor, values: Tensor) -> None:
         self.layer = layer
@@ -57,7 +64,7 @@ class KVCacheLayer(CacheLayerMixin):
     is_sliding = False  # It keeps every key, so its masks are those of a whole sequence.
     keys: QuantizedTensor  # type: ignore[assignment]
     values: QuantizedTensor  # type: ignore[assignment]
-    lengths: Tensor  # The keys of each sequence.
+    lengths: Tensor  # [batch]: how many keys each sequence has stored.
     seen: Tensor  # The tokens that transformers has passed, padding included.
     is_token: Tensor  # [batch, capacity]: which of those were no padding.
 
@@ -69,7 +76,11 @@ class KVCacheLayer(CacheLayerMixin):
         scales: tuple[Tensor, Tensor] | None,
         checks_mask: bool,
     ) -> None:
-        """`scales` are the calibrated FP8 ones of keys and values: one, or one for each head."""
+        """`capacity` is in tokens, and `window` is the sliding window, or None to see all keys.
+
+        `scales` has the calibrated FP8 scale of the keys and that of the values, or is None. Each
+        is one number, or one for each head.
+        """
         super().__init__()
         self.capacity = capacity
         self.scheme = scheme
@@ -90,7 +101,7 @@ class KVCacheLayer(CacheLayerMixin):
             # NVFP4 holds up to 6 * 448 times its global scale, and FP8 448 times its scale. So the
             # FP8 scale covers the calibrated range here too, six times over.
             return quantize(zeros, self.scheme, global_scale=scale.max())
-        if self.scheme.block:
+        if self.scheme.block:  # Each token gets its own scales when it is written.
             return quantize(zeros, self.scheme)
         if len(scale) == 1:
             return quantize(zeros, self.scheme, scale=scale[0])
@@ -98,10 +109,12 @@ class KVCacheLayer(CacheLayerMixin):
         return quantize(zeros, self.scheme, scale=scale.repeat(batch, 1), batch_dims=2)
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """Allocates the cache for the batch, heads, size and device of these keys and values."""
         if torch.compiler.is_compiling():
             self._allocate(key_states, value_states)
             return
-        with torch.inference_mode(False), torch.no_grad():  # So that any mode may write to it.
+        # A tensor made in inference mode could not be written to outside of that mode.
+        with torch.inference_mode(False), torch.no_grad():
             self._allocate(key_states, value_states)
 
     def _allocate(self, key_states: Tensor, value_states: Tensor) -> None:
@@ -154,6 +167,7 @@ class KVCacheLayer(CacheLayerMixin):
             raise ArgumentError(f"crop(-n) removes n tokens, so {tokens_to_remove} removes none.")
         if self.is_initialized:
             self.seen.add_(tokens_to_remove).clamp_(min=0)
+            # `seen` counts padding and `lengths` does not, so the real tokens are counted anew.
             is_kept = torch.arange(self.capacity, device=self.device) < self.seen
             self.lengths.copy_((self.is_token & is_kept).sum(1))
 

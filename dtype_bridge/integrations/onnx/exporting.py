@@ -75,7 +75,7 @@ def _scheme_uses(model: nn.Module) -> Iterator[SchemeUse]:
         owner = shown(name)
         yield from _layer_uses(module, owner)
         yield from _operator_uses(module, owner)
-        has_quantized_cache = bool(scales_of(module))
+        has_quantized_cache = bool(scales_of(module))  # The calibrated scales of keys and values.
         if has_quantized_cache:
             yield SchemeUse(owner, PRESETS["fp8"], is_input=True, is_static=True)
 

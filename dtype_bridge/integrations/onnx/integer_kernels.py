@@ -33,7 +33,10 @@ def _is_static_uint8(node: ir.Node) -> bool:
 
 
 def _static_uint8_scale(node: ir.Node | None) -> np.float64 | None:
-    """Returns the scale of a node that passes `_is_static_uint8`, and otherwise None."""
+    """Returns the constant scale of a QuantizeLinear or DequantizeLinear of uint8 codes.
+
+    Returns None if there is no node, or unless it has a constant scale and uint8 zero point.
+    """
     if node is None or not _is_static_uint8(node):
         return None
     return np.float64(array_of(node.inputs[1]))
@@ -57,12 +60,15 @@ def _commuting_nodes(quantize: ir.Node) -> list[ir.Node]:
 
 
 def _clear_zero_point(editor: GraphEditor, quantize: ir.Node, old_zero_point: int) -> ir.Value:
-    """Gives the DequantizeLinear nodes after `quantize` a zero point of 0, and returns that 0."""
+    """Gives the DequantizeLinear nodes after `quantize` a zero point of 0, and returns that 0.
+
+    The caller clips the codes to 255 - `old_zero_point`. Each node gets a note of whether they are
+    then all below 128.
+    """
     zero = editor.constant("uint8_0", np.zeros((), np.uint8))
     for dequantize in quantize.outputs[0].consumers():
         dequantize.replace_input_with(2, zero)  # Its inputs: codes, scale, zero point.
-        # The highest code is now 255 - old_zero_point. `cannot_saturate` reads this note.
-        dequantize.meta[_HAS_7_BITS] = old_zero_point >= 128
+        dequantize.meta[_HAS_7_BITS] = old_zero_point >= 128  # `cannot_saturate` reads this.
     return zero
 
 
@@ -168,7 +174,11 @@ def _gain_and_bias(conv: ir.Node, norm: ir.Node | None, channels: int) -> _Chann
 def _negligible_channels(
     codes: Array, scales: Array, input_scale: np.float64, output_scale: np.float64
 ) -> Array:
-    """Returns a mask of the output channels whose weights cannot noticeably change the output."""
+    """Returns a mask of the output channels whose weights cannot noticeably change the output.
+
+    `codes` are the Conv's int8 weight, and `scales` has one scale for each output channel. Such a
+    channel's largest possible sum is a tiny fraction of `output_scale`, one step of the output.
+    """
     codes_by_channel = codes.reshape(len(scales), -1).astype(np.int32)
     code_magnitudes = np.abs(codes_by_channel).sum(1)
     largest_sum = 255 * code_magnitudes * np.abs(scales) * input_scale  # With every input at 255.
@@ -215,6 +225,8 @@ def _with_gain_folded(weight: OnnxWeight, gain: Array, pattern: _QuantizedConv) 
     is_negligible = _negligible_channels(
         weight.codes, scales, pattern.input_scale, pattern.output_scale
     )
+    # The bias is stored in steps of scale * input_scale. This makes those a tiny part of an output
+    # step, so rounding the bias stays harmless.
     larger_scale = _NEGLIGIBLE * pattern.output_scale / pattern.input_scale
     scales = np.where(is_negligible, larger_scale, scales)
     codes = weight.codes.copy()

@@ -60,10 +60,11 @@ def _weight_owners(model: nn.Module) -> dict[int, _WeightOwner]:
 def _is_right_when_fused(layer: nn.Module, stored: StoredWeight, weight: OnnxWeight) -> bool:
     """Returns whether ONNX Runtime may merge the weight's DequantizeLinear with its product.
 
-    It may not for an 8-bit integer weight whose input is unquantized. Under a static input scale
-    the merged kernel rounds the bias to int32, so it may only if that does no harm.
+    Merging is harmful in two cases. One is an 8-bit integer weight whose input is unquantized. The
+    other is a static input scale, under which the merged kernel rounds the bias to int32, with a
+    bias that would overflow or be rounded coarsely.
     """
-    if stored.entry.activations is None:
+    if stored.entry.activations is None:  # The input is unquantized.
         # The merged kernel would round the input to 8 bits, and double the error of such weights.
         return weight.codes.dtype.name not in ("int8", "uint8")
     bias = getattr(layer, "bias", None)

@@ -61,7 +61,7 @@ def producer_of(value: ir.Value | None, *operators: str) -> ir.Node | None:
 def replace(node: ir.Node, value: ir.Value) -> None:
     """Removes a node with one output, whose readers then read `value`."""
     (old,) = node.outputs
-    if old.is_graph_output():
+    if old.is_graph_output():  # The graph's interface must not change.
         value.name = old.name
         value.type = old.type
         value.shape = old.shape

@@ -39,9 +39,9 @@ class SchemeUse(NamedTuple):
     owner: str
     scheme: Scheme
     is_input: bool
-    is_static: bool = False
-    is_matrix: bool = True
-    has_groups: bool = False  # Its rows span two axes.
+    is_static: bool = False  # An input's scale is calibrated, and not computed in each call.
+    is_matrix: bool = True  # The layer's weight is 2-D. False also for a functional operator.
+    has_groups: bool = False  # A grouped transposed convolution's weight, whose rows span two axes.
 
 
 def target_named(given: object) -> str:
@@ -60,7 +60,7 @@ def _has_blocks(scheme: Scheme) -> bool:
 def _opset_for(use: SchemeUse) -> int | None:
     """Returns the lowest opset that holds this use of a scheme, or None if none does.
 
-    An input's scales are found and applied in float32.
+    That is the latest of the opsets that the codes' type, the scales' type and any blocks need.
     """
     scheme = use.scheme
     for_codes = _OPSETS.get(format_of(scheme.element).name)
@@ -78,8 +78,9 @@ def _runs_in_tensorrt(use: SchemeUse) -> bool:
     if _has_blocks(scheme) and not use.is_matrix:
         return False
     if use.is_input:
+        # All but MXFP8 have a scale for the whole tensor, which has to be calibrated.
         return scheme in _TENSORRT_INPUTS and (use.is_static or scheme == PRESETS["mxfp8"])
-    is_int4 = scheme in (Scheme("int4", 64), Scheme("int4", 128))
+    is_int4 = scheme in (Scheme("int4", 64), Scheme("int4", 128))  # The numbers are block sizes.
     return (is_int4 or scheme in _TENSORRT_WEIGHTS) and not use.has_groups
 
 

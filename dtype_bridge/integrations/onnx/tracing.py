@@ -54,7 +54,7 @@ class QdqExporter(Exporter):
         self, operator: str, inputs: list[Tensor], dtype: int, shape: Any, **attributes: int
     ) -> Tensor:
         """Writes one ONNX node, and returns its result. `dtype` is ONNX's number for its type."""
-        has_own_domain = "::" in operator
+        has_own_domain = "::" in operator  # As in "trt::...". Such domains are at version 1.
         version = 1 if has_own_domain else self.opset
         return torch.onnx.ops.symbolic(
             operator, inputs, dict(attributes), dtype=dtype, shape=shape, version=version
@@ -95,8 +95,9 @@ class QdqExporter(Exporter):
     def nearest(self, x: Tensor, element: Format, fixed: FixedScale | None = None) -> Tensor:
         """Writes a QuantizeLinear and a DequantizeLinear, and returns x rounded to `element`.
 
-        Without `fixed`, the scale is 1 and the zero point 0. For ONNX Runtime, int8 is written as
-        uint8 around 128. Raises for a zero point with an element of other than 8 bits.
+        `fixed` has one scale for the whole tensor, and any zero point. Without it, the scale is 1
+        and the zero point 0. For ONNX Runtime, int8 is written as uint8 around 128. Raises for a
+        zero point with an element of other than 8 bits.
         """
         if self.target == ONNX_RUNTIME and fixed is not None and element.kind == "float":
             # ONNX Runtime's optimizer wrongly deletes a ReLU right before a QuantizeLinear to a
@@ -130,9 +131,11 @@ class QdqExporter(Exporter):
     def in_own_nodes(
         self, x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None
     ) -> Tensor | None:
-        """Returns x rounded in TensorRT's own nodes: to NVFP4 if `fixed` is given, else to MXFP8.
+        """Returns x quantized in blocks and dequantized again by TensorRT's custom operators.
 
-        Returns None for other targets, and for a scale for each row.
+        Of the block schemes, TensorRT takes only NVFP4 and MXFP8 for inputs. `fixed` has NVFP4's
+        global scale, and is None for MXFP8. Returns None for other targets, and for a scale for
+        each row: the caller then writes standard operators.
         """
         has_row_scales = scheme.block == (-1,)
         if self.target != TENSORRT or has_row_scales:

@@ -44,6 +44,7 @@ def _codes(q: QuantizedTensor) -> Tensor:
     packed_axis = axes_of(q.axis)[-1]
     if bits == 8:
         return q.data
+    # `unpack` works along the last axis. A row of odd length has a code of padding, which is cut.
     packed_rows = as_bytes(q.data).movedim(packed_axis, -1).contiguous()
     padded_rows = unpack(packed_rows, bits)
     rows = padded_rows[..., : q.shape[packed_axis]]
