@@ -44,8 +44,9 @@ def show(name: Annotated[str, Argument(help="A format or a scheme.")], json: Jso
     report = reports.format_report(name) if is_format else reports.scheme_report(name)
     if json:
         return print_json(report)
-    names = report.pop("names", {})
-    print_table([*report.items(), ("", ""), *names.items()])
+    name_by_library = report.pop("names", {})  # A scheme has none.
+    blank_row = ("", "")
+    print_table([*report.items(), blank_row, *name_by_library.items()])
 
 
 @app.command()

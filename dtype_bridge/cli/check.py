@@ -40,13 +40,14 @@ def _gpu_names(arguments: list[str] | None) -> list[str]:
 
 
 def _cells(gpu: str, support: "Support") -> list[str | None]:
+    """Returns one GPU's line of the table."""
     launches = f"{support.launches} launches"
     staged = f"{support.staged_bytes:,} bytes staged"
     return [gpu, support.status, support.route, launches, staged, support.reason]
 
 
 def _as_json(results: _Results) -> object:
-    """Returns the JSON of the results. That of a lone graph is not nested under its rows."""
+    """Returns the results as {M: {GPU: fields}}, or as {GPU: fields} if there is only one M."""
     reports = {}
     for rows, by_gpu in results.items():
         reports[rows] = {gpu: support._asdict() for gpu, support in by_gpu.items()}

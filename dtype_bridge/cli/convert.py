@@ -68,7 +68,7 @@ def _skip_patterns(arguments: list[str]) -> list[str]:
 
 @contextlib.contextmanager
 def _logging_progress() -> Iterator[None]:
-    """With no terminal to draw a bar on, each block that is calibrated gets a line on stderr."""
+    """Logs a line on stderr for each calibrated block, if there is no terminal to draw a bar on."""
     logger = logging.getLogger("dtype_bridge")
     handler = logging.StreamHandler()
     previous_level = logger.level
@@ -146,7 +146,7 @@ class _DestinationChecks(NamedTuple):
         return report
 
     def print_text(self) -> None:
-        """Prints the verification if there is one, and otherwise a line for each GPU."""
+        """Prints the verification if there is one, and otherwise whether vLLM runs on each GPU."""
         from dtype_bridge.checkpoints.verification import gpu_rows
 
         if self.findings:

@@ -88,9 +88,9 @@ def _operand(
 ) -> Operand:
     """Returns an operand on the meta device, in the scheme or dtype that `target_name` names.
 
-    `other_name` names the other operand's. If that is a dtype, a quantized operand dequantizes to
-    it, and otherwise to bfloat16. `axis_of` gives the axis to quantize along for a scheme, which by
-    default is the last.
+    `other_name` is the scheme or dtype of the operand that this one is multiplied with. If that is
+    a dtype, a quantized operand dequantizes to it, and otherwise to bfloat16. `axis_of` gives the
+    axis to quantize along for a scheme, which by default is the last.
 
     `batch_dims` counts the leading axes whose slices are quantized apart, such as that of experts.
     """
@@ -124,7 +124,11 @@ def _addend(wanted: bool, like: Operand, *shape: int) -> torch.Tensor | None:
 
 
 def _with_out_scale(options: dict[str, Any]) -> dict[str, Any]:
-    """Adds an arbitrary out_scale, if the output's scheme takes one."""
+    """Returns the options with an `out_scale`, if `out_scheme` takes one.
+
+    That is a scheme with a scale for the whole tensor and no zero point. The value is arbitrary,
+    as the graph is only compiled.
+    """
     if not options.get("out_scheme"):
         return options
     scheme = as_scheme(options["out_scheme"])
@@ -184,7 +188,10 @@ def attention(
     causal: bool,
     **options: Any,
 ) -> db.Graph:
-    """Returns the graph of attention. By default, k and v have the heads and the length of q."""
+    """Returns the graph of attention, whose `shape` is that of q.
+
+    `kv_heads` and `keys` are the heads and the length of k and v, or None for those of q.
+    """
     batch, heads, queries, head_size = shape
     if keys is None:
         keys = queries

@@ -128,7 +128,7 @@ def _test_quantizing(scheme: str, device: torch.device, row: Row) -> None:
     on_device = x.to(device)
     q = db.quantize(on_device, scheme)
     values = exact_values(q)  # What the codes and scales stand for, in float64 on the CPU.
-    row.judge(values, x.double(), _QUANTIZING_ERRORS[db.info(q).bits])
+    row.judge(values, expected=x.double(), allowed=_QUANTIZING_ERRORS[db.info(q).bits])
     cpu_reference = exact_values(db.quantize(x, scheme))
     if not torch.equal(values, cpu_reference):
         row.fail("The codes or scales differ from the CPU's.")
@@ -177,7 +177,7 @@ def report(name: str | None) -> dict[str, Any]:
     """
     if not name:
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.empty(0, device=name).device  # With its index.
+    device = torch.empty(0, device=name).device  # This turns "cuda" into, say, "cuda:0".
     tests = _titled_tests(device)
     rows = []
     with progress("Testing", len(tests)) as advance:

@@ -61,13 +61,14 @@ def _operand(scheme: str, *shape: int, size: float = 1.0, **options: Any) -> Ope
 def _linear(rows: int, x_scheme: str, w_scheme: str, out_scheme: str | None = None) -> Case:
     """Returns a linear layer with a bias, given the schemes of its input and of its weight."""
     x = _operand(x_scheme, rows, _DEPTH)
-    w = _operand(w_scheme, _COLUMNS, _DEPTH, size=0.03)
+    w = _operand(w_scheme, _COLUMNS, _DEPTH, size=0.03)  # `size` is the values' magnitude.
     arguments = {"x": x, "w": w, "bias": random_values(_COLUMNS)}
     allowed = _BFLOAT16_ERROR if out_scheme is None else _OUTPUT_ERRORS[out_scheme]
     return Case(db.linear, formulas.linear, arguments, allowed, out_scheme)
 
 
 def _fused_linear(scheme: str) -> Case:
+    """Returns a linear layer with a bias, a GELU and a residual."""
     case = _linear(_ROWS, scheme, scheme)
     case.arguments.update(activation="gelu", residual=random_values(_ROWS, _COLUMNS, size=0.5))
     return case
@@ -126,6 +127,7 @@ def _windowed_attention(scheme: str) -> Case:
 
 
 def _convolution(operator: Callable[..., Any], formula: Callable[..., Tensor], scheme: str) -> Case:
+    """Returns a 3 x 3 convolution with a bias and a ReLU. `operator` may be the transposed one."""
     x = _operand(scheme, 4, 64, 14, 14)
     w = _operand(scheme, 64, 64, 3, 3, size=0.04)
     arguments = {"x": x, "w": w, "bias": random_values(64), "padding": 1, "activation": "relu"}
