@@ -63,7 +63,10 @@ def _mismatch(
 
 
 def _with_values(x: object, role: str) -> Tensor | QuantizedTensor:
-    """Returns an argument as a tensor, or raises if it has no values to compare."""
+    """Returns an argument as a tensor, or raises if it has no values to compare.
+
+    `role` is the argument's name, for the error.
+    """
     operand = as_operand(x)
     if not has_memory(operand if isinstance(operand, Tensor) else operand.data):
         raise ArgumentError(f"{role} is a meta or fake tensor, so it has no values to check.")
@@ -92,12 +95,16 @@ class _Roundings(NamedTuple):
         # Tensor cores truncate once for each 16 terms, and those errors add up: depth / 16. Errors
         # of rounding to nearest partly cancel: sqrt(depth). The 4 is a margin for short sums.
         rounding_count = depth / 16 + math.sqrt(depth) + 4
-        return rounding_count * 2.0 ** (1 - self.accumulator_bits)
+        accumulator_eps = 2.0 ** (1 - self.accumulator_bits)
+        return rounding_count * accumulator_eps
 
     def gross_faults(
         self, c: Tensor, a: Tensor, b: Tensor, exact: Tensor
     ) -> list[dead_kernels.GrossFault]:
-        """Returns the faults that c has or may have, though each value is within its bound."""
+        """Returns the faults, such as a missing tile or a wrong gain, that c has or may have.
+
+        It is for a c whose values are each within their bound of `exact`, which is a @ b.
+        """
         # Values that saturate or come near to underflow in the output would distort the statistics.
         is_usable = (exact.abs() < self.output.max) & c.isfinite()
         if self.output.kind == "float":
@@ -134,7 +141,7 @@ class _Roundings(NamedTuple):
         return sum_error + output_step / 2
 
     def misses(self, c: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns a mask of where c is further from a @ b than the bound, and that product.
+        """Returns (a mask of the values of c that rounding cannot explain, the product a @ b).
 
         Values past the output's range count as its largest. NaN is right where the product is not
         finite.
@@ -165,7 +172,10 @@ def _in_either_or_both(
     wrong_a: Iterable[Reading],
     wrong_b: Iterable[Reading],
 ) -> Iterator[_Misreading]:
-    """Yields every pair of a true or a wrong left and right operand, but the two true ones."""
+    """Yields the operands of a kernel that makes the mistake `cause` in a, in b, or in both.
+
+    `wrong_a` and `wrong_b` are the ways in which that mistake may misread each operand.
+    """
     lefts = [true_a, *[reading.values() for reading in wrong_a]]
     rights = [true_b, *[reading.values() for reading in wrong_b]]
     for left, right in itertools.product(lefts, rights):
@@ -315,16 +325,22 @@ def _assert_not_all_lost(decoded: Tensor, original: Tensor) -> None:
 
     That happens under scales that are far too large, even though each code is the nearest one.
     """
+    # NaN and infinities count as 0. A block with a NaN is decoded as all NaN, so its original
+    # values count as 0 too.
     finite_decoded = decoded.nan_to_num(0, 0, 0)
     finite_original = original.masked_fill(decoded.isnan(), 0).nan_to_num(0, 0, 0)
-    if (finite_decoded - finite_original).norm() > _ALL_LOST * finite_original.norm():
+    error = (finite_decoded - finite_original).norm()
+    if error > _ALL_LOST * finite_original.norm():
         raise Mismatch("The codes are the nearest under their scales, but those lose every value.")
 
 
 def _applied(
     function: Callable[[Reading, Values], np.ndarray], reading: Reading, original: Tensor
 ) -> Tensor:
-    """Returns what a function of `rounding` says of each value, as a tensor like `original`."""
+    """Calls `function(reading, x)` with `original` as the NumPy array x.
+
+    The result, which has an entry for each value, is returned as a tensor of the original's shape.
+    """
     array = function(reading, original.numpy().reshape(reading.elements.shape))
     return torch.tensor(array, device="cpu").reshape(original.shape)
 

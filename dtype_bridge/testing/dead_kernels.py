@@ -44,8 +44,10 @@ class GrossFault(NamedTuple):
 
 
 class _Share(NamedTuple):
+    """The multiple of a fault's pattern that best fits the error."""
+
     value: float
-    deviation: float
+    deviation: float  # Its standard deviation.
 
 
 def _share(error: Tensor, suspect: Tensor) -> _Share:
@@ -55,7 +57,8 @@ def _share(error: Tensor, suspect: Tensor) -> _Share:
     infinite if it has too few nonzero values to tell.
     """
     energy = float(suspect.square().sum())
-    if not energy or int(suspect.count_nonzero()) < _FEWEST_VALUES:
+    is_too_sparse_to_fit = not energy or int(suspect.count_nonzero()) < _FEWEST_VALUES
+    if is_too_sparse_to_fit:
         return _Share(0, math.inf)
     multiple = float((error * suspect).sum()) / energy
     # Each residual is weighted as its value is in the fit, which gives the robust standard error.
@@ -69,7 +72,10 @@ def typical_sums(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _weights(product: BoundedResult) -> Tensor:
-    """Returns the factors that make all the sums about the same size, and 0 for unusable ones."""
+    """Returns 1 / the typical size of each value of a @ b, so that all count alike in a fit.
+
+    It is 0 for a value that saturates or underflows, or whose terms are all zero.
+    """
     sizes = typical_sums(product.a, product.b)
     return torch.where(product.is_usable & (sizes > 0), sizes.reciprocal(), 0)
 
@@ -89,7 +95,8 @@ def _wrong_gain(
 
     Yields an uncertain one if neither this fit nor the bounds could detect an error of a tenth.
     """
-    share = _share(weighted_error, weighted_exact)
+    # The fit is error = share.value * exact, so a result that is 0.9 times the product gives -0.1.
+    share = _share(weighted_error, suspect=weighted_exact)
     # A right kernel may shrink its sums by truncating them, and the fit itself is noisy.
     allowed = product.shrinkage + _SURE_DEVIATIONS * share.deviation
     if abs(share.value) > max(allowed, _GAIN / 2):
@@ -99,7 +106,10 @@ def _wrong_gain(
 
 
 def _missing_outputs(weighted_error: Tensor, weighted_exact: Tensor) -> Iterator[GrossFault]:
-    """Yields a fault if the error cancels more than half of some tile of the result."""
+    """Yields a fault if some 16 x 16 tile of the result is nearer to zeros than to the product.
+
+    Both arguments are divided by the typical size of each sum. The error is c - exact.
+    """
 
     def tile_sums(values: Tensor) -> Tensor:
         """Returns the sum of each tile."""
@@ -111,7 +121,8 @@ def _missing_outputs(weighted_error: Tensor, weighted_exact: Tensor) -> Iterator
     # Each weighted sum has a size of about 1, so a tile's energy roughly counts its usable values.
     has_enough_values = energy > _FEWEST_VALUES
     # In a tile of zeros the error is -exact, so this sum would be -energy.
-    is_missing = (tile_sums(weighted_error * weighted_exact) < -energy / 2) & has_enough_values
+    correlation = tile_sums(weighted_error * weighted_exact)
+    is_missing = (correlation < -energy / 2) & has_enough_values
     if is_missing.any():
         yield GrossFault("a tile of the result is missing", is_certain=True)
 
@@ -125,7 +136,11 @@ class _TileOfK(NamedTuple):
 def _tiles_of_k(
     product: BoundedResult, weighted_error: Tensor, weights: Tensor
 ) -> Iterator[_TileOfK]:
-    """Measures each tile of K, on an even sample of the rows and columns."""
+    """Yields, for each tile of K in order, the evidence of whether the sums lack its terms.
+
+    A tile of K is 32 consecutive terms of every sum. Its part of the product is fitted to the
+    error, under the same `weights`. Only evenly spaced rows and columns are used, up to 256 each.
+    """
     rows = slice(None, None, math.ceil(weighted_error.shape[-2] / _MOST_SIDE))
     columns = slice(None, None, math.ceil(weighted_error.shape[-1] / _MOST_SIDE))
     lefts = product.a[..., rows, :].split(_TILE_DEPTH, -1)

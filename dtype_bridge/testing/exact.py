@@ -29,7 +29,7 @@ def values_of_codes(codes: Codes, record: Format) -> Values:
     """Returns what each code stands for. A signed integer is in two's complement."""
     if record.kind != "int":
         return codes.view(library_type(record.name, "numpy")).astype(np.float64)
-    numbers = codes.astype(np.float64) % 2**record.bits
+    numbers = codes.astype(np.float64) % 2**record.bits  # Only the low bits are the code.
     return np.where(numbers > record.max, numbers - 2**record.bits, numbers)
 
 
@@ -54,7 +54,7 @@ def quantized_axes(q: QuantizedTensor) -> tuple[int, ...]:
 
 
 def codes_of(q: QuantizedTensor) -> Codes:
-    """Returns one code for each value. In the packed bytes, the first takes the low bits."""
+    """Returns the unpacked codes, one to a byte. In a packed byte, the first has the low bits."""
     bits = info(q.element_type).bits
     axis = quantized_axes(q)[-1]
     packed = np.moveaxis(bytes_of(q.data), axis, -1)
@@ -69,8 +69,12 @@ def codes_of(q: QuantizedTensor) -> Codes:
 
 
 def block_shape(q: QuantizedTensor) -> list[int]:
-    """Returns how many values share a scale along each axis."""
-    shape = [max(size, 1) for size in q.shape or (1,)]
+    """Returns how many values share a scale along each axis.
+
+    For [64, 256], it is [1, 32] in MXFP8, [1, 256] with a scale for each row, and [64, 256] with
+    one scale.
+    """
+    shape = [max(size, 1) for size in q.shape or (1,)]  # A scalar or an empty axis counts as 1.
     axes = quantized_axes(q)
     block = q.scheme.block
     if not block:  # The first `batch_dims` axes count tensors that each have one scale.
@@ -83,12 +87,16 @@ def block_shape(q: QuantizedTensor) -> list[int]:
         block_sizes = block
     sizes = [1] * len(shape)
     for axis, size in zip(axes, block_sizes, strict=True):
-        sizes[axis] = shape[axis] if size == -1 else size
+        sizes[axis] = shape[axis] if size == -1 else size  # -1 spans the whole axis.
     return sizes
 
 
 def tile_offsets(rows: int, columns: int, tile_rows: int = 128) -> NDArray[np.int64]:
-    """Returns where each scale of a matrix lies among tiles of 128 x 4, or of 8 x 4."""
+    """Returns the flat offset of each of [rows, columns] scales that are stored in tiles.
+
+    A tile is 128 x 4, or 8 x 4, and the tiles follow each other in row-major order. In tiles of
+    128 x 4, the scale [0, 1] is at 1, [32, 0] at 4, [1, 0] at 16, and [0, 4] at 512.
+    """
     row, column = np.indices((rows, columns))
     tile = row // tile_rows * math.ceil(columns / 4) + column // 4
     line = row % tile_rows  # Each line of a tile holds four scales of one row.
@@ -124,7 +132,10 @@ def _with_rank(grid: Values, rank: int) -> Values:
 
 
 def for_each_value(grid: NDArray[_Entry], q: QuantizedTensor) -> NDArray[_Entry]:
-    """Repeats each entry of a grid over its block. An axis of size 1 is left to broadcast."""
+    """Repeats each block's entry, such as its scale, for each of the block's values in `q`.
+
+    In blocks of 2, [s, t] becomes [s, s, t, t]. An axis of size 1 is left to broadcast.
+    """
     for axis, (size, block) in enumerate(zip(q.shape, block_shape(q), strict=False)):
         if grid.shape[axis] > 1:
             grid = grid.take(np.arange(size) // block, axis)
@@ -144,7 +155,7 @@ def global_scales_of(q: QuantizedTensor) -> Values:
 
 
 class Reading(NamedTuple):
-    """A quantized tensor's parts in float64, each with all its axes."""
+    """A quantized tensor's parts, decoded to float64. Each has as many axes as the tensor."""
 
     q: QuantizedTensor
     elements: Values  # Less their zero points.
@@ -152,10 +163,11 @@ class Reading(NamedTuple):
     global_scales: Values
 
     def steps(self) -> Values:
-        """Returns what each element is multiplied by."""
+        """Returns what each element is multiplied by: its block's scale times the global scale."""
         return for_each_value(self.scales, self.q) * self.global_scales
 
     def values(self) -> Tensor:
+        """Returns the dequantized values, in float64."""
         with np.errstate(invalid="ignore", over="ignore"):
             return torch.from_numpy(self.elements * self.steps()).reshape(self.q.shape)
 

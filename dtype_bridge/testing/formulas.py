@@ -69,7 +69,8 @@ def attention(
         scores = softcap * torch.tanh(scores / softcap)
     if is_causal:
         is_seen = torch.ones_like(scores, dtype=torch.bool).tril()
-        is_seen = is_seen if window is None else is_seen.triu(1 - window)
+        if window is not None:  # Query i sees the keys from i - window + 1 on.
+            is_seen = is_seen.triu(1 - window)
         scores = scores.masked_fill(~is_seen, -math.inf)
     # The softmax is written out, so that the sinks can join its denominator.
     log_total = scores.logsumexp(-1, keepdim=True)

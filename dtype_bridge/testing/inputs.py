@@ -25,6 +25,7 @@ _GLOBAL_SCALES = 0.37, 0.59
 
 def _every_code(record: Format, shape: tuple[int, int], generator: np.random.Generator) -> Tensor:
     """Returns a matrix of finite codes in random order, each about as often as the others."""
+    # `resize` repeats the codes or cuts them short. The first shuffle makes those it keeps random.
     codes = np.resize(generator.permutation(finite_codes(record)), math.prod(shape))
     return torch.from_numpy(generator.permutation(codes).reshape(shape))
 
@@ -32,7 +33,7 @@ def _every_code(record: Format, shape: tuple[int, int], generator: np.random.Gen
 def _unlike_neighbours(
     count: int, grid: tuple[int, int], generator: np.random.Generator
 ) -> NDArray[np.int64]:
-    """Returns indexes below `count` that differ from those above, below and beside them."""
+    """Returns a grid of random indexes below `count`, in which no two neighbours are equal."""
     rows, blocks = grid
     # As on a chessboard, half the cells take even indexes and the others odd ones.
     parity = (np.arange(rows)[:, None] + np.arange(blocks)) % 2
@@ -65,6 +66,7 @@ def _scale_codes(
     fitting_count = int((values_of_codes(positive_codes, scale_format) <= largest_scale).sum())
     # Eight powers of two of E8M0, or three binades of E4M3.
     candidate_count = 8 if scale_format.mantissa_bits == 0 else 24
+    # The candidates are consecutive codes that end with the last that fits, if enough of them fit.
     end = max(fitting_count, candidate_count)
     candidate_codes = positive_codes[end - candidate_count : end]
     return torch.from_numpy(candidate_codes[_unlike_neighbours(candidate_count, grid, generator)])
@@ -83,6 +85,7 @@ def _scales(scheme: Scheme, grid: tuple[int, int], generator: np.random.Generato
 
 
 def _block_count(size: int, extent: int) -> int:
+    """Returns how many blocks of `extent` values cover an axis. -1 spans the whole axis."""
     return 1 if extent == -1 else math.ceil(size / extent)
 
 

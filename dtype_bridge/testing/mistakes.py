@@ -64,6 +64,7 @@ def _buffer(layout: str, grid: tuple[int, ...]) -> _ScaleBuffer:
 
 
 def _blocks_last(reading: Reading) -> Values:
+    """Returns the grid of scales as [..., rows, blocks]."""
     return np.moveaxis(reading.scales, quantized_axes(reading.q)[-1], -1)
 
 
@@ -127,7 +128,7 @@ def _swapped_nibbles(reading: Reading, undo: bool) -> Iterator[Reading]:
     axis = quantized_axes(reading.q)[-1]
     size = reading.elements.shape[axis]
     if info(reading.q.element_type).bits == 4:
-        with_padding = np.insert(reading.elements, size, 0.0, axis)
+        with_padding = np.insert(reading.elements, size, 0.0, axis)  # Appends a 0 to each row.
         partners = np.arange(size) ^ 1  # 1, 0, 3, 2, ...
         yield reading._replace(elements=with_padding.take(partners, axis))
 
@@ -141,7 +142,10 @@ def _dropped_global_scale(reading: Reading, undo: bool) -> Iterator[Reading]:
 
 
 def _inverted_global_scale(reading: Reading, undo: bool) -> Iterator[Reading]:
-    """Yields the operand with the reciprocal of its global scale, which also undoes that."""
+    """Yields the operand with its global scale inverted. That undoes itself, so `undo` is ignored.
+
+    A scheme without blocks has one scale, which counts as its global scale.
+    """
     if reading.q.scheme.global_scale:
         yield reading._replace(global_scales=1 / reading.global_scales)
     elif not reading.q.scheme.block:
@@ -168,7 +172,10 @@ MISREADINGS = {
 
 
 def with_scales_of(reading: Reading, other: Reading) -> Iterator[Reading]:
-    """Yields an operand as a kernel reads it that was handed the other operand's scales."""
+    """Yields `reading` with the scales of the `other` operand, once for each layout of scales.
+
+    It yields nothing unless both have block scales of the same type.
+    """
     have_one_type = reading.q.scheme.scale == other.q.scheme.scale
     if have_one_type and _has_block_scales(reading) and _has_block_scales(other):
         for layout in "128x4", "plain":
@@ -179,6 +186,8 @@ def shortened_depths(depth: int) -> list[int]:
     """Returns the values of K at which a faulty kernel might stop summing, the largest first.
 
     It may drop its last tile of K, of any usual size, or count FP4's K in bytes and stop halfway.
+    For a `depth` of 100, they are [96, 64, 50].
     """
-    ends = {(depth - 1) // tile * tile for tile in (16, 32, 64, 128, 256, 512)} | {depth // 2}
+    last_tile_starts = {(depth - 1) // tile * tile for tile in (16, 32, 64, 128, 256, 512)}
+    ends = last_tile_starts | {depth // 2}
     return sorted((end for end in ends if end > 0), reverse=True)

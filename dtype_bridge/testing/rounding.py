@@ -34,17 +34,19 @@ def _nearest(scaled: Values, record: Format) -> Values:
 
 
 def _per_block(reduce: np.ufunc, values: Values, q: QuantizedTensor) -> Values:
-    """Reduces the values of each block of `q` to one."""
+    """Reduces `values`, in the shape of `q`, to one for each block, as by np.maximum or np.add."""
     for axis, size in enumerate(block_shape(q)):
         if size > 1:
-            values = reduce.reduceat(values, np.arange(0, values.shape[axis], size), axis)
+            block_starts = np.arange(0, values.shape[axis], size)
+            values = reduce.reduceat(values, block_starts, axis)
     return values
 
 
 def nearest_values(reading: Reading, x: Values) -> Values:
     """Returns what each value of x rounds to under the scales and zero points of `reading`."""
     zero_points = for_each_value(zero_points_of(reading.q), reading.q)
-    steps = reading.steps()
+    steps = reading.steps()  # Each value's block scale times the global scale.
+    # Under a scale of 0, the quotient is taken to be 0.
     scaled = np.divide(x, steps, out=np.zeros_like(x), where=steps != 0) + zero_points
     return (_nearest(scaled, info(reading.q.element_type)) - zero_points) * steps
 
@@ -57,7 +59,8 @@ def misrounded(reading: Reading, x: Values) -> Mask:
     decoded = reading.elements * reading.steps()
     least_error = np.abs(nearest_values(reading, x) - x)
     zero_points = for_each_value(zero_points_of(reading.q), reading.q)
-    # A value that is d past a tie is 2 * d nearer to one code than to the other.
+    # Close to a tie, either code is right. Close is relative to the size of the value and of its
+    # zero point. The 2 is because a value d past a tie is 2 * d nearer to one of the codes.
     slack = 2 * _TIE_WIDTH * (np.abs(x) + np.abs(zero_points * reading.steps()))
     is_nearest = np.abs(decoded - x) <= least_error + slack
     is_block_finite = np.isfinite(_per_block(np.maximum, np.abs(x), reading.q))
@@ -71,6 +74,7 @@ def _ideal_scales(reading: Reading, x: Values) -> Values:
     element = info(q.element_type)
     if not q.scheme.zero_point:
         return _per_block(np.maximum, np.abs(x), q) / element.max / reading.global_scales
+    # With a zero point, the codes span the block's own range, widened to include 0.
     highest = _per_block(np.maximum, np.maximum(x, 0), q)
     lowest = _per_block(np.minimum, np.minimum(x, 0), q)
     return (highest - lowest) / (element.max - element.min)
@@ -85,7 +89,7 @@ def _most_clipping(element: Format, scale: Format) -> float:
         # The MX rule lets a scaled value reach the power of two above the largest element.
         next_power_of_two = 2.0 ** (np.floor(np.log2(element.max)) + 1)
         return next_power_of_two / element.max
-    rounding_of_scale = scale.eps / 2
+    rounding_of_scale = scale.eps / 2  # The relative error of rounding it to the nearest.
     if element.kind == "int":  # Some rules divide by 127.5 for int8, and not by 127.
         return 1 + max(rounding_of_scale, 1 / (element.max - element.min))
     return 1 + rounding_of_scale
