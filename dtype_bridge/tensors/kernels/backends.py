@@ -69,7 +69,10 @@ def define(schema: str, function: Callable[..., object], fake: Callable[..., obj
 
 
 def _define_in_place(schema: str, function: Callable[..., None]) -> Callable[..., None]:
-    """Registers an operator that writes to its contiguous arguments. `vmap` runs it in a loop."""
+    """Registers and returns an operator that has no result, but writes to some of its arguments.
+
+    Those have to be contiguous. Under `vmap`, it runs once for each entry of the batch.
+    """
     operator = define(schema, function, fake=lambda *_: None)
 
     def vmap_rule(
@@ -120,7 +123,7 @@ def uses_triton(tensor: Tensor) -> bool:
     return _backend(tensor) not in (cpu, reference)
 
 
-def _entry_of(buffers: Buffers, entry: int, count: int) -> Buffers:
+def _batch_part(buffers: Buffers, entry: int, count: int) -> Buffers:
     """Cuts each buffer into `count` equal parts along the batch, and returns part `entry`.
 
     The seed is not cut: `entry` is added to it, so that the parts get different noise.
@@ -156,7 +159,7 @@ def run(name: str, buffers: Buffers, job: Job) -> None:
     # into equal parts, one for each scale.
     job = job._replace(batch=job.batch // global_scale_count)
     for entry in range(global_scale_count):
-        kernel(_entry_of(buffers, entry, global_scale_count), job)
+        kernel(_batch_part(buffers, entry, global_scale_count), job)
 
 
 def _define_job_operator(name: str, tensor_schema: str) -> Callable[[Buffers, Job], None]:

@@ -34,14 +34,16 @@ def sign_mask(record: Format) -> int:
 
 def nan_code(record: Format) -> int:
     """Returns the code that NaN becomes: NaN where the format has one, else its largest value."""
-    if record.is_signed and not record.has_negative_zero:
-        return magnitude_mask(record) + 1  # The code that would be -0.
-    return magnitude_mask(record)
+    is_fnuz = record.is_signed and not record.has_negative_zero
+    if is_fnuz:
+        return magnitude_mask(record) + 1  # Only the sign bit: the code that would be -0.
+    return magnitude_mask(record)  # All the bits of the exponent and the mantissa.
 
 
 def max_code(record: Format) -> int:
     """Returns the code of the largest finite value."""
-    # float32 has 23 mantissa bits and a bias of 127.
+    # The value's float32 bits become its code if the mantissa is cut from 23 bits to the format's,
+    # and the exponent's bias changes from 127 to the format's. E4M3's 448 gives 0x7E.
     fields = float_bits(record.max) >> (23 - record.mantissa_bits)
     bias_difference = (127 - record.bias) << record.mantissa_bits
     return fields - bias_difference
@@ -50,7 +52,7 @@ def max_code(record: Format) -> int:
 def overflow_code(record: Format, saturate: bool) -> int:
     """Returns the code of a magnitude that is too large: the largest value, infinity or NaN."""
     if record.has_nan and not saturate:
-        return max_code(record) + 1
+        return max_code(record) + 1  # Infinity if the format has one, and else NaN.
     return max_code(record)
 
 
@@ -91,6 +93,8 @@ def _nearest_unsigned_codes(magnitude_bits: Tensor, record: Format) -> Tensor:
 def _power_of_two_codes(magnitude_bits: Tensor, record: Format) -> Tensor:
     """Rounds float32 magnitudes, given as int32 bits, up to powers of two. Returns E8M0 codes."""
     exponent_above = (magnitude_bits + 0x7FFFFF) >> 23  # Any bit of the mantissa carries.
+    # That exponent is the code, as both formats have a bias of 127. But code 0 is 2^-127, which is
+    # subnormal in float32 and so has carried too.
     return exponent_above.masked_fill(magnitude_bits <= float_bits(record.smallest_normal), 0)
 
 
@@ -129,7 +133,7 @@ def _finite_magnitudes(unsigned_codes: Tensor, record: Format) -> Tensor:
     bias_difference = (127 - record.bias) << 23
     normal_bits = (unsigned_codes << (23 - record.mantissa_bits)) + bias_difference
     normal = normal_bits.view(torch.float32)
-    if not record.has_zero:  # Code 0 is 2^-127, which is subnormal in float32.
+    if not record.has_zero:  # E8M0's code 0 is 2^-127, but came out as 0.0 above.
         return normal.clamp(min=record.smallest_normal)
     is_normal = (unsigned_codes >> record.mantissa_bits) > 0
     subnormal = unsigned_codes.float() * record.smallest_subnormal

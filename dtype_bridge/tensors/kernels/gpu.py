@@ -32,7 +32,7 @@ from dtype_bridge.tensors.kernels.triton_measure import MOST_MEASURERS, measure
 from dtype_bridge.tensors.storage import ceil_div, next_power_of_two, pack_size, packed_bytes
 from dtype_bridge.tensors.swizzle import padded_grid
 
-_TILE = 8192  # The values that a program usually takes.
+_USUAL_PROGRAM_VALUES = 8192  # The values that a program usually takes.
 # Each of these would change the last bit: a fused multiply-add, and subnormals flushed to zero.
 OPTIONS = {"enable_fp_fusion": False}
 if not torch.version.hip:  # AMD's back end lacks this option, and does not flush.
@@ -70,7 +70,7 @@ def _has_padded_scales(job: Job) -> bool:
     return padded_grid(*grid) != grid
 
 
-def _whole_block(job: Job) -> _PieceShape:
+def _whole_block_piece(job: Job) -> _PieceShape:
     """Returns the shape of a piece that holds one whole block, which may be too large to run.
 
     Along an axis that the block covers entirely, the piece may reach past the tensor. Its size is
@@ -88,7 +88,12 @@ def _whole_block(job: Job) -> _PieceShape:
 
 
 def _can_measure_blocks(job: Job) -> bool:
-    """Returns whether `measure` can find all that a job needs to know of each block."""
+    """Returns whether the kernel `measure` can supply the scales of blocks that exceed a program.
+
+    It finds only the range of each run of consecutive values. That is not enough for the rule
+    "search", which needs the values themselves. For a global scale, the one pass of `measure` is
+    already spent on the whole tensor.
+    """
     block_height = min(job.block_rows, job.rows)
     # `measure` takes runs of one length, so each block has to be the same number of whole rows.
     is_contiguous = job.block_columns >= job.columns and job.rows % block_height == 0
@@ -102,13 +107,13 @@ def _piece_for(job: Job) -> _PieceShape | None:
 
     None means that the kernel cannot split this job's blocks, so it cannot do the job.
     """
-    block = _whole_block(job)
+    block = _whole_block_piece(job)
     if block.size <= LARGEST_BLOCK:
         return block
-    width = min(block.width, _TILE)
+    width = min(block.width, _USUAL_PROGRAM_VALUES)
     if job.rule in ("none", "given"):  # No scale has to be found, so no range is measured.
         # A piece has one scale, so it must not cross from one block into the next.
-        parts_stay_in_block = block.width >= job.columns or block.width % _TILE == 0
+        parts_stay_in_block = block.width >= job.columns or block.width % _USUAL_PROGRAM_VALUES == 0
         return _PieceShape(1, width) if parts_stay_in_block else None
     return _PieceShape(1, width, is_measured=True) if _can_measure_blocks(job) else None
 
@@ -127,7 +132,9 @@ def _is_flat(job: Job, piece: _PieceShape) -> bool:
     block_width = min(job.block_columns, job.columns)
     # `piece.size` is rounded up to powers of two, so it equals the width only if that is one.
     is_unpadded_run = block_height == 1 and block_width == piece.size
-    if not is_unpadded_run or job.columns % piece.size:
+    if not is_unpadded_run:
+        return False
+    if job.columns % piece.size:  # Each row ends in a short block.
         return False
     if not job.swizzled:
         return True
@@ -143,14 +150,15 @@ def _can_run(job: Job, piece: _PieceShape) -> bool:
     if piece.width % pack_size(job.bits):  # Two pieces must not share a byte.
         return False
     piece_count = _count_pieces(job, piece.height, piece.width)
-    return max(piece_count, job.rows) < 2**31 - _TILE  # The kernel counts both with 32 bits.
+    # The kernel counts pieces and rows with 32 bits, and the last program may count past the end.
+    return max(piece_count, job.rows) < 2**31 - _USUAL_PROGRAM_VALUES
 
 
-def _gains_from_runs(job: Job, piece: _PieceShape) -> bool:
+def _should_load_in_runs(job: Job, piece: _PieceShape) -> bool:
     """Returns whether each thread of a flat kernel should load 16 or 32 adjacent values.
 
-    Fewer threads then share the work on a block's scale. 8-bit codes with 8-bit scales do not need
-    that.
+    A thread otherwise holds 8. With more, fewer threads share the work on a block's scale. That is
+    used for blocks of 16 to 128 values, unless both the codes and the scales take a byte each.
     """
     is_packed = pack_size(job.bits) > 1
     has_float32_scales = FORMATS[job.scale].bits == 32
@@ -161,7 +169,7 @@ def _pieces_per_program(job: Job, piece: _PieceShape) -> int:
     """Returns how many pieces one program takes."""
     # Rows that are not aligned are loaded one value at a time, with an address for each.
     has_aligned_rows = job.columns % 16 == 0
-    values_per_program = _TILE if has_aligned_rows else _TILE // 4
+    values_per_program = _USUAL_PROGRAM_VALUES if has_aligned_rows else _USUAL_PROGRAM_VALUES // 4
     return max(values_per_program // piece.size, 1)
 
 
@@ -190,7 +198,7 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
         find_global=job.find_global,
         measured=piece.is_measured,
         flat=is_flat,
-        in_runs=is_flat and _gains_from_runs(job, piece),
+        in_runs=is_flat and _should_load_in_runs(job, piece),
         whole_vectors=job.columns % 16 == 0 and piece.width % 16 == 0,
         convert=convert,
         # The global scale is the tensor's largest magnitude over this.
@@ -237,7 +245,7 @@ def _first_pass(values: Tensor, job: Job, signed: bool) -> _FirstPass:
 
 
 def _kernel_sizes(job: Job, config: QuantizeConfig) -> tuple[int, ...]:
-    """Returns the kernels' size arguments: the tensor's shape, a row's bytes, and a block's."""
+    """Returns the kernels' arguments batch, rows, columns, row_bytes, block_rows, block_columns."""
     row_bytes = packed_bytes(job.columns, job.bits)
     # A block is cut to the tensor's height, but not below that of the compiled kernel's piece.
     block_rows = min(job.block_rows, max(job.rows, config.height))
@@ -338,11 +346,11 @@ def _matches_reference(convert: str, job: Job, device: torch.device) -> bool:
 
 
 def conversion(job: Job, device: torch.device) -> str:
-    """Returns the PTX of the GPU's conversion instruction, or "" to convert in software.
+    """Returns the PTX with which the GPU encodes the job's element, or "" to do so in software.
 
-    An instruction is checked at its first use, which waits for the GPU. One that does not pass is
-    never used. The result is also "" for a job that does not saturate, and while a CUDA graph is
-    captured before that check.
+    At its first use, an instruction's codes are compared with the reference's, which waits for the
+    GPU. One that differs is never used. The result is also "" for a job that does not saturate, and
+    while a CUDA graph is captured before that check.
     """
     key = job.element, job.bits, device
     if key not in _conversions:

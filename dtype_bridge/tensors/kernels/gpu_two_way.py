@@ -22,7 +22,7 @@ _WHOLE_AXIS = 2**30  # The size of a block that spans a whole axis.
 
 
 def _block_of(scheme: Scheme) -> tuple[int, int]:
-    """Returns the rows and the columns that share a scale."""
+    """Returns the height and the width of a scheme's block: (1, 32) for the block (32,)."""
     if not scheme.block:
         return _WHOLE_AXIS, _WHOLE_AXIS
     height = scheme.block[0] if len(scheme.block) == 2 else 1
@@ -49,7 +49,7 @@ def _job_of_tile(job: TwoWayJob, is_stochastic: bool) -> Job:
         block_rows=1,
         block_columns=min(stored_width, WIDEST_PIECE),
         scale=format_of(scheme.scale).name,
-        rule=scale_rule_for(scheme, None, is_stochastic),  # None asks for the default rule.
+        rule=scale_rule_for(scheme, rule=None, stochastic=is_stochastic),  # The default rule.
         find_global=scheme.global_scale,
         swizzled=job.swizzled,
     )
@@ -86,7 +86,11 @@ def _config(job: TwoWayJob, tile_job: Job, convert: str) -> TileConfig:
 def _direction_arguments(
     way: OneWay | None, maxima: Tensor | None
 ) -> tuple[Tensor | int | None, ...]:
-    """Returns the kernel's seven arguments for one direction. A `way` of None has no outputs."""
+    """Returns the kernel's arguments for one direction, which is skipped if `way` is None.
+
+    They are the codes, the scales, the global scale, the maxima from the first pass, the seed, and
+    the scales' strides to the next row and to the next column.
+    """
     if way is None:
         return None, None, None, None, None, 0, 0
     # Only a plain grid of scales has strides that the kernel uses.

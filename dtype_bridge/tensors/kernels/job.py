@@ -98,7 +98,10 @@ class TwoWayJob(NamedTuple):
 
     @property
     def fits_tiles(self) -> bool:
-        """Whether the kernel that quantizes both directions in one pass can do this job."""
+        """Whether the kernel that quantizes both directions in one pass can do this job.
+
+        That kernel works on square tiles, whose side is 64 or 128 values.
+        """
         block = self.scheme.block
         # The kernel takes blocks that lie within a tile, such as (32,) and (128, 128), and the
         # blocks (-1,) and (), which are a whole row and the whole matrix.

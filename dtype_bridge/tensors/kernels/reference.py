@@ -23,13 +23,16 @@ from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.storage import ceil_div
 from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
 
-_LARGEST = FORMATS["float32"].max
-_SMALLEST = FORMATS["float32"].smallest_subnormal
+_FLOAT32_MAX = FORMATS["float32"].max
+_FLOAT32_MIN_SUBNORMAL = FORMATS["float32"].smallest_subnormal
 _BLOCK_AXES = (2, 4)  # The axes of one block in `in_blocks`.
 
 
 def in_blocks(x: Tensor, job: Job) -> Tensor:
-    """Returns x as [batch, grid rows, block rows, grid columns, block columns], zero-padded."""
+    """Returns x as [batch, grid rows, block rows, grid columns, block columns], zero-padded.
+
+    For example, x [1, 4, 70] in blocks of 1 x 32 gives [1, 4, 1, 3, 32].
+    """
     batch, rows, columns = x.shape
     height = min(job.block_rows, rows)
     width = min(job.block_columns, columns)
@@ -40,7 +43,7 @@ def in_blocks(x: Tensor, job: Job) -> Tensor:
 
 
 def _from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:
-    """Undoes `in_blocks`."""
+    """Joins blocks into matrices of `shape` [batch, rows, columns], and drops the padding."""
     _, rows, columns = shape
     padded = blocks.flatten(3).flatten(1, 2)  # [batch, padded rows, padded columns]
     return padded[:, :rows, :columns]
@@ -58,13 +61,14 @@ def find_global_scale(x: Tensor, job: Job) -> Tensor:
     """
     largest = x.abs().nan_to_num(nan=0, posinf=0).amax()
     scale = _divide(largest, FORMATS[job.element].max * FORMATS[job.scale].max)
-    return scale.clamp(min=_SMALLEST).masked_fill(largest == 0, 1)
+    return scale.clamp(min=_FLOAT32_MIN_SUBNORMAL).masked_fill(largest == 0, 1)
 
 
 def spare_steps(element: Format, rule: str) -> int:
-    """Returns how many steps of an affine range are left unused.
+    """Returns how many of an integer format's steps a scale with a zero point leaves unused.
 
-    Rounding the zero point shifts the range, so "up" keeps one step spare and nothing clips.
+    Rounding the zero point shifts the range by up to half a step. So that nothing clips, the rule
+    "up" maps a block onto one step fewer: 14 of uint4's 15. A format of one step has none to spare.
     """
     return 1 if rule == "up" and element.max - element.min > 1 else 0
 
@@ -90,9 +94,10 @@ def wide_scale(
     # This is span / step_count too, but it stays finite where `span` overflows float32.
     divided_first = _divide(high, step_count) - _divide(low, step_count)
     scale = torch.where(span.isinf(), divided_first, _divide(span, step_count))
-    scale = scale.clamp(min=_SMALLEST)
+    scale = scale.clamp(min=_FLOAT32_MIN_SUBNORMAL)
     scale = scale.masked_fill(span == 0, 1)
-    scale = scale.masked_fill(~divided_first.isfinite(), math.nan)
+    has_nan_or_infinity = ~divided_first.isfinite()
+    scale = scale.masked_fill(has_nan_or_infinity, math.nan)
     # Half of any spare step goes below the block's range, and half above it.
     steps_below_zero = -low / scale + 0.5 * spare
     # The zero point is round(steps_below_zero) + element.min, which is what `encode` computes.
@@ -116,7 +121,11 @@ def _float_scale_codes(largest: Tensor, global_scale: Tensor, job: Job) -> Tenso
 
 
 def _e8m0_scale_codes(largest: Tensor, job: Job) -> Tensor:
-    """Returns the codes of power-of-two scales, given each block's largest magnitude."""
+    """Returns the codes of power-of-two scales, given each block's largest magnitude.
+
+    The code c stands for 2 ** (c - 127). In FP4, whose largest value is 6, a `largest` of 6.5 gets
+    the scale 2 by the rule "up", so that nothing clips, and the scale 1 by "floor" and "even".
+    """
     element = FORMATS[job.element]
     scale_format = FORMATS[job.scale]
     if job.rule not in ("floor", "even"):
@@ -164,7 +173,7 @@ def _squared_error(blocks: Tensor, scale_codes: Tensor, global_scale: Tensor, jo
     element_codes = codec.encode(_scale_down(blocks, scale, global_scale, job), element)
     # Rounding keeps the sign, so magnitudes are compared. A product that overflows saturates.
     restored = codec.decode(element_codes, element).abs() * scale * global_scale
-    difference = restored.clamp(max=_LARGEST) - blocks.abs()
+    difference = restored.clamp(max=_FLOAT32_MAX) - blocks.abs()
     return difference.double().square().sum(_BLOCK_AXES, keepdim=True)
 
 
@@ -203,7 +212,7 @@ def _find_scales(blocks: Tensor, out: Buffers, global_scale: Tensor, job: Job) -
         low = blocks.amin(_BLOCK_AXES).clamp(max=0)
         high = blocks.amax(_BLOCK_AXES).clamp(min=0)
         affine = out.zero_point is not None
-        # `wide_scale` maps each range onto the element's. Its zero points are codes.
+        # This gives float32 scales that map each range onto the element's, and zero point codes.
         scale, zero_point = wide_scale(low, high, FORMATS[job.element], affine, job.rule)
         if out.zero_point is not None:
             out.zero_point.copy_(zero_point.view(out.zero_point.shape))
@@ -239,7 +248,11 @@ def _load_scales(blocks: Tensor, buffers: Buffers, job: Job) -> tuple[Tensor, Te
 
 
 def _round_if_stochastic(x: Tensor, buffers: Buffers, job: Job) -> Tensor:
-    """Rounds a matrix or its blocks stochastically if there is a seed, and else returns it."""
+    """Returns `x` rounded stochastically to the element's values, or as it is if there is no seed.
+
+    `x` is either [batch, rows, columns] or in blocks. The noise is drawn for the former, so a value
+    gets the same noise whatever the blocks are.
+    """
     if buffers.seed is None:
         return x
     chance = codec.noise(buffers.seed, job.shape)
@@ -278,7 +291,7 @@ def _scaled_values(elements: Tensor, buffers: Buffers, job: Job) -> Tensor:
     if buffers.global_scale is not None:
         product = product * buffers.global_scale
     # A product of finite factors saturates at the output's largest value.
-    limit = min(torch.finfo(buffers.values.dtype).max, _LARGEST)
+    limit = min(torch.finfo(buffers.values.dtype).max, _FLOAT32_MAX)
     has_finite_factors = blocks.isfinite() & scale.isfinite()
     saturated = torch.where(has_finite_factors, product.clamp(-limit, limit), product)
     return _from_blocks(saturated, elements.shape)

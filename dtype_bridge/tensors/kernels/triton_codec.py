@@ -59,7 +59,7 @@ class Codec(NamedTuple):
     magnitudes: int = 0  # The mask of the exponent and mantissa.
     max_code: int = 0
     overflow_code: int = 0
-    infinity_code: int = -1
+    infinity_code: int = -1  # -1 if the format has no infinity.
     nan_code: int = 0
     has_nan: bool = False
     top_exponent: int = 0  # The exponent of the largest value.
@@ -111,10 +111,15 @@ def conversion_for(element: str, bits: int, capability: int) -> str:
     `element` names the format, `bits` is the room that a code takes, and `capability` is 900 for an
     H100. An instruction converts two values, and puts the first in the high bits. For 4 bits,
     operands 1 to 4 are the low codes of the four bytes, and 5 to 8 the high ones. Otherwise
-    operands 1 to 4 give a byte each.
+    operands 1 to 4 give a byte each. For E4M3 the result is, on one line:
+
+        { .reg .b16 p0, p1; cvt.rn.satfinite.e4m3x2.f32 p0, $2, $1;
+        cvt.rn.satfinite.e4m3x2.f32 p1, $4, $3; mov.b32 $0, {p0, p1}; }
     """
-    ptx_type, min_capability = _CONVERSIONS.get(element, ("", 0))
-    if not ptx_type or capability < min_capability:
+    if element not in _CONVERSIONS:
+        return ""
+    ptx_type, min_capability = _CONVERSIONS[element]
+    if capability < min_capability:
         return ""
     if ptx_type == "e2m1" and bits != 4:  # This instruction always packs its two codes in one byte.
         return ""
@@ -161,7 +166,7 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def largest(x: tl.tensor) -> tl.tensor:
-    """Returns the bits of each row's largest magnitude. NaN is the largest of all."""
+    """Returns the float32 bits of each row's largest magnitude, as [rows, 1]. NaN beats all."""
     if INTERPRETED:  # The interpreter runs a custom reduction element by element.
         result = tl.max(magnitude(x), 1, keep_dims=True)
     else:
@@ -228,7 +233,8 @@ def encode_float(x: tl.tensor, codec: tl.constexpr, may_be_nan: tl.constexpr = T
         code = tl.where(abs_bits > codec.lowest_normal, exponent_above, 0)
     code = tl.minimum(code, codec.overflow_code)
     ones_if_negative = x.to(tl.int32, bitcast=True) >> 31
-    # `zero_sign` is the sign bit if the format has -0, and otherwise 0.
+    # A negative x sets the sign bit. If it rounded to zero, it sets `zero_sign` instead, which is 0
+    # in a format with no -0: there, that code would be NaN.
     code |= ones_if_negative & tl.where(code == 0, codec.zero_sign, codec.sign)
     if may_be_nan:
         code = tl.where(abs_bits > INFINITY, codec.nan_code, code)
@@ -274,7 +280,7 @@ def encode(
     """Returns the int32 codes of float32 values. Only integer formats use `zero_point`."""
     if not codec.is_float:
         code = _encode_integer(x, zero_point, codec, may_be_nan)
-    elif codec.zero_sign != 0 and not may_be_nan:  # The format has -0.
+    elif codec.zero_sign != 0 and not may_be_nan:  # The quick way needs -0, and handles no NaN.
         code = _encode_float_quickly(x, codec)
     else:
         code = encode_float(x, codec, may_be_nan)
@@ -294,7 +300,7 @@ def _decode_float(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
         normal = as_float(bits)
         lowest = as_float(tl.full((), codec.lowest_normal, tl.int32))
         bits = magnitude(tl.minimum(normal, normal + normal - lowest))
-    else:  # Code 0 is 2^-127, which is subnormal in float32.
+    else:  # E8M0's code 0 is 2^-127, but came out as 0.0 above.
         bits = tl.maximum(bits, codec.lowest_normal)
     bits = tl.where(unsigned_code == codec.infinity_code, INFINITY, bits)
     # The code's sign bit moves to the top of the word.

@@ -83,7 +83,9 @@ def swizzled_index(
 ) -> tl.tensor:
     """Returns the index of a swizzled scale, given its `row` and `column` in the plain grid.
 
-    A band is 128 rows, and is cut into tiles of 4 columns. Rows 32 apart are neighbours in a tile.
+    A band is 128 rows, and is cut into tiles of 4 columns. `band` is the number of the row's band,
+    counted through the whole batch. Rows 32 apart are neighbours in a tile: in column 0, the rows
+    0, 32, 64, 96 and 1 have the indexes 0, 4, 8, 12 and 16.
     """
     tiles_in_band = (scales_in_row + 3) // 4
     tile = band * tiles_in_band + column // 4
@@ -176,7 +178,7 @@ def _locate(
         pieces_down = (rows - 1) // config.height + 1
         matrix = piece // pieces_across // pieces_down
         row_in_matrix = piece // pieces_across % pieces_down * config.height
-        # `columns - columns` is 0, and promotes `column` to int64 if `columns` is one.
+        # `columns - columns` is 0. Adding it makes `column` an int64 if `columns` has that type.
         column = (piece % pieces_across + (columns - columns)) * config.width
         scale_index = _scale_index(
             matrix, row_in_matrix, column, rows, columns, block_rows, block_columns, config
@@ -251,6 +253,7 @@ def _load_in_runs(
     # `load_wide` gives float32, and with None it leaves the masked values undefined. Each join adds
     # a last axis. The permutation puts the vectors back in the order of memory.
     if run_length == 32:
+        # The joins give [runs, 8, 2, 2], whose entry [run, i, j, k] is the value 16 j + 8 k + i.
         even = tl.join(load_wide(pointers, mask, None), load_wide(pointers + 16, mask, None))
         odd = tl.join(load_wide(pointers + 8, mask, None), load_wide(pointers + 24, mask, None))
         x = tl.permute(tl.join(even, odd), (0, 2, 3, 1))
@@ -270,7 +273,7 @@ def _load_scales(
 ) -> tuple[tl.tensor, ...]:
     """Returns the values of each piece's scale and zero point.
 
-    Only the pieces where `is_live` is set read memory. Without `zero_points`, those are zeros.
+    Only the pieces where `is_live` is set read memory. If `zero_points` is None, each is 0.
     """
     element_codec: tl.constexpr = config.element
     scale_codec: tl.constexpr = config.scale
@@ -290,7 +293,11 @@ def _load_scales(
 def _global_scale_or_one(
     global_scale: tl.tensor, extremes: tl.tensor, measurers: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    """Returns the global scale, or 1 for none. If it is found here, program 0 stores it."""
+    """Returns the value that `global_scale` points to, or 1 if it is None.
+
+    With `config.find_global`, the value is instead computed from the tensor's largest magnitude,
+    which the kernel `measure` left in `extremes`, and program 0 stores it to `global_scale`.
+    """
     global_value = tl.full((), 1.0, tl.float32)
     if config.find_global:
         # `measure` found one range, that of the whole tensor, and wrote each program's largest
@@ -340,7 +347,7 @@ def _divide_by_scales(
     has_global_scale: tl.constexpr,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """Divides by a scale of any type, and by the global scale if there is one."""
+    """Returns x divided by each piece's `scale`, and by `global_value` if `has_global_scale`."""
     if config.scale is None:  # The scales are float32, which have no global scale.
         # Under a scale that was given, and not found from x, the quotient may overflow.
         x = divide_many(x, scale, config.rule == "given")

@@ -54,8 +54,10 @@ def largest_measured(
 ) -> tl.tensor:
     """Combines the partial results of `measure`, and returns the bits of each run's maximum.
 
-    Pass `extremes` for the negative side, or `extremes + 1` for the other. A run gives 0 where
-    `is_live` is False.
+    `measure` cut the tensor into runs, and each of a run's `measurers` programs wrote a pair to
+    `extremes`: the largest magnitude below zero, and the largest of the rest. Pass `extremes` to
+    read the first of each pair, or `extremes + 1` for the second. `run` holds the numbers of the
+    runs to look up, and a run gives 0 where `is_live` is False.
     """
     measurer = tl.arange(0, MOST_MEASURERS)[None, :]
     pointers = extremes + 2 * (run * measurers + measurer)

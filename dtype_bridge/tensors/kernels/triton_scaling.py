@@ -41,7 +41,9 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def divide_many(x: tl.tensor, scale: tl.tensor, may_overflow: tl.constexpr) -> tl.tensor:
-    """Returns x / scale with only one division for each scale, and the codes of a true division.
+    """Returns x / scale with only one division for each scale, and none for each value.
+
+    The quotients encode to the same codes as those of a true division.
 
     A product with the rounded reciprocal and one step of refinement is the rounded quotient
     (Brisebarre, Muller and Raina, 2004), unless something underflows. To prevent that, a very small
@@ -81,13 +83,17 @@ def scale_down(x: tl.tensor, scale: tl.tensor, global_scale: tl.tensor) -> tl.te
 
 @triton.jit
 def _at_least_subnormal(scale: tl.tensor) -> tl.tensor:
-    """Returns the smallest positive float32 in place of a scale that underflowed to zero."""
+    """Returns |scale|, or the smallest positive float32, whose bits are 1, if that is zero."""
     return as_float(tl.maximum(magnitude(scale), 1))
 
 
 @triton.jit
 def global_scale_for(amax_bits: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Returns the global scale of a tensor with this largest magnitude. That of zeros is 1."""
+    """Returns a tensor's global scale, given the float32 bits of its largest magnitude.
+
+    That is the magnitude over `config.reach`, the largest element times the largest block scale.
+    A tensor of zeros gets 1.
+    """
     scale = _at_least_subnormal(_divide(as_float(amax_bits), config.reach))
     return tl.where(amax_bits == 0, 1.0, scale)
 
@@ -207,7 +213,7 @@ def scale_code(
 
 @triton.jit
 def _in_packs(codes: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Returns each pack of codes as one word, with the first code in its lowest bits."""
+    """Joins each `config.pack` codes into one integer: the 4-bit codes 0x1, 0x2 give 0x21."""
     fields = tl.reshape(codes, (config.pieces, config.size // config.pack, config.pack))
     fields = fields.to(tl.int64 if config.pack_bytes > 3 else tl.int32)
     shifts = tl.arange(0, config.pack) * config.bits

@@ -54,7 +54,11 @@ class TileConfig(NamedTuple):
 
 @triton.jit
 def _tile_corner(columns: tl.tensor, tile: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Returns the first row and column of this program's tile. Tiles cover whole bands of 128."""
+    """Returns the first row and column of this program's tile, whose side is `tile`.
+
+    Programs take the tiles row by row. The matrix's width is first rounded up to a multiple of 128,
+    so that the tiles reach the padding of swizzled scales too.
+    """
     tiles_across = (columns + 127) // 128 * (128 // tile)
     top = tl.program_id(0) // tiles_across * tile
     left = tl.program_id(0) % tiles_across * tile
@@ -77,6 +81,9 @@ def _load_joined(
     of the values. `index` is each pointer's position along the axis of `stride`, and positions from
     `end` on give zeros. This recursion is used because Triton keeps what `tl.join` joins in one
     thread, which can then find a piece's scale without the other threads.
+
+    For example, `first=0, step=1, count=4` joins the values (0, 2) with (1, 3), as
+    [[0, 1], [2, 3]].
     """
     if count == 1:
         x = load_wide(pointers + first * stride, index + first < end)
@@ -200,7 +207,11 @@ def measure(
 
 @triton.jit
 def _block_maxima(pieces: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Returns, for each piece, the bits of the largest magnitude in its block."""
+    """Returns, for each piece, the bits of the largest magnitude in its block, as [pieces, 1].
+
+    `pieces` is the tile as [pieces, values in a piece], row by row. A block is `block_height` rows
+    of the tile, and one or more pieces wide.
+    """
     blocks_down: tl.constexpr = config.tile // config.block_height
     blocks_across: tl.constexpr = config.tile // config.block_width
     pieces_across_block: tl.constexpr = config.block_width // config.codes.width
@@ -284,7 +295,11 @@ def _store_codes(
     columns: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Stores a tile's codes, whose packs take one byte each."""
+    """Stores the codes of the tile at row `top` and column `left` of a matrix `rows` by `columns`.
+
+    Each entry of `packs` is one byte: an 8-bit code, or two 4-bit ones. `data` points to the codes
+    of the whole matrix, in which each row is padded to whole bytes.
+    """
     codes_per_byte: tl.constexpr = config.codes.pack
     row_bytes = (columns + codes_per_byte - 1) // codes_per_byte
     row = top + tl.arange(0, config.tile)[:, None]
