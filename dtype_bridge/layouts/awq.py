@@ -23,9 +23,10 @@ from dtype_bridge.tensors.schemes import Scheme
 
 def _unpacked_by_output(words: Tensor) -> Tensor:
     """Returns codes [N, K], one in each byte, from words [K, N / 8]."""
-    # A word holds its outputs in the order 0, 2, 4, 6, 1, 3, 5, 7.
-    evens_and_odds = codes_in(words, 4).unflatten(1, (-1, 2, 4))
-    in_order = evens_and_odds.mT.flatten(1)
+    # A word holds its outputs as [[0, 2, 4, 6], [1, 3, 5, 7]], and the transpose of that is
+    # [[0, 1], [2, 3], [4, 5], [6, 7]].
+    evens_and_odds = codes_in(words, 4).unflatten(1, (-1, 2, 4))  # [K, N / 8, 2, 4]
+    in_order = evens_and_odds.mT.flatten(1)  # [K, N]
     return in_order.mT.contiguous()
 
 
@@ -79,7 +80,8 @@ def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weigh
         is_divisor = name.endswith(".scales") and len(header.shape) == 1
         if is_divisor:
             weight = layers[_layer_after(name, shards, layers)]
-            if weight.read is _read_divided:
+            already_has_divisor = weight.read is _read_divided
+            if already_has_divisor:
                 raise CheckpointError(f"{name} is a second set of scales for {weight.name}.")
             reason = "AWQ's scales for its inputs are folded into it"
             # The divisor becomes one more argument of the function that reads the weight.

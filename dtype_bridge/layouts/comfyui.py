@@ -71,7 +71,7 @@ _FORMATS = {
 }
 
 
-def _parsed(text: str | bytes) -> object:
+def _parse_json(text: str | bytes) -> object:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -98,7 +98,7 @@ def _descriptions(shards: RawTensors) -> Iterator[tuple[str, object]]:
     header's metadata. It is None for a weight of bytes if the metadata lists only other layers.
     Raises for JSON that is malformed.
     """
-    metadata = _parsed(shards.metadata.get("_quantization_metadata", "{}"))
+    metadata = _parse_json(shards.metadata.get("_quantization_metadata", "{}"))
     layers = metadata.get("layers", {}) if isinstance(metadata, dict) else None
     if not isinstance(layers, dict):
         raise CheckpointError("The header's _quantization_metadata has no object of layers.")
@@ -106,24 +106,23 @@ def _descriptions(shards: RawTensors) -> Iterator[tuple[str, object]]:
         if not name.endswith("weight"):
             continue
         stem = name.removesuffix("weight")
-        if (json_tensor_header := shards.headers.get(f"{stem}comfy_quant")) is not None:
+        json_header = shards.headers.get(f"{stem}comfy_quant")
+        if json_header is not None:
             with errors_about(name):
-                if (
-                    json_tensor_header.nbytes > _MAX_JSON_BYTES
-                    or json_tensor_header.dtype != torch.uint8
-                ):
+                if json_header.nbytes > _MAX_JSON_BYTES or json_header.dtype != torch.uint8:
                     raise CheckpointError("Its comfy_quant is not a short run of bytes.")
                 text = bytes(shards.read(f"{stem}comfy_quant").reshape(-1).tolist())
-                yield stem, _parsed(text)
-        elif layers and shards.headers[name].dtype.itemsize == 1:  # Wider ones are no codes.
+                yield stem, _parse_json(text)
+        elif layers and shards.headers[name].dtype.itemsize == 1:  # Codes have a 1-byte dtype.
             yield stem, _header_entry(name, layers)
 
 
-def _weight(shards: RawTensors, stem: str, description: object) -> Weight | None:
+def _described_weight(shards: RawTensors, stem: str, description: object) -> Weight | None:
     """Returns the weight that a description gives, or None to leave it to another layout.
 
-    A description is an object, or just the name of a format. Raises if the format or an option is
-    not supported, or if a tensor is missing.
+    `stem` starts the names of the layer's tensors, as "fc." does. A description is a JSON object,
+    just the name of a format, or None. Raises if the format or an option is not supported, or if a
+    tensor is missing.
     """
     if not isinstance(description, dict):
         description = {"format": description}
@@ -153,7 +152,7 @@ def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weigh
     """Yields the weights that ComfyUI describes, and then those of its oldest FP8 layout."""
     for stem, description in list(_descriptions(shards)):
         with errors_about(f"{stem}weight"):
-            weight = _weight(shards, stem, description)
+            weight = _described_weight(shards, stem, description)
         if weight is not None:
             yield weight
     scaled_fp8 = WeightLayout(("weight", "scale_weight"), FP8, quantized_from)

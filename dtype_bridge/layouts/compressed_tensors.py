@@ -61,17 +61,24 @@ _ELEMENTS = "float8_e4m3fn", "int8", "uint8", "int4", "uint4"
 
 
 def _flip_sign_bits(data: Tensor, bits: int) -> Tensor:
-    """Turns packed two's complement integers into ones offset by half their range, or back."""
+    """Turns packed two's complement integers into ones offset by half their range, or back.
+
+    In 4 bits, -8 (0b1000) becomes 0, and 7 (0b0111) becomes 15.
+    """
     return data ^ _SIGN_BITS[bits]
 
 
-def _from_words(words: Tensor, bits: int, count: int) -> Tensor:
-    """Returns packed two's complement bytes for rows of `count` integers, with no padding."""
+def _words_to_signed_bytes(words: Tensor, bits: int, count: int) -> Tensor:
+    """Returns the layout's int32 words as packed bytes of two's complement integers.
+
+    Each row holds `count` integers of `bits` bits, which the words store offset by half their
+    range. The bytes that pad a row to whole words are dropped.
+    """
     padded = _flip_sign_bits(words.contiguous().view(torch.uint8), bits)
     return padded[..., : packed_bytes(count, bits)]
 
 
-def _to_words(data: Tensor, bits: int, signed: bool) -> Tensor:
+def _bytes_to_offset_words(data: Tensor, bits: int, signed: bool) -> Tensor:
     """Returns packed bytes as int32 words of unsigned codes, with each row padded to a word."""
     offset_codes = _flip_sign_bits(data, bits) if signed else data
     padding_bytes = -data.shape[-1] % torch.int32.itemsize
@@ -80,10 +87,11 @@ def _to_words(data: Tensor, bits: int, signed: bool) -> Tensor:
 
 
 def _element_bits(shape: tuple[int, ...], words: Tensor, declared: Scheme | None) -> int:
-    """Returns the bits of each integer: the config's if they fit, or else the only ones that do.
+    """Returns the width of the integers that are packed in the int32 `words`: 2, 4 or 8 bits.
 
-    `shape` is that of the weight, and `declared` is the config's scheme, if any. Raises if the
-    words fit no width, or leave it open.
+    A width fits if it packs a weight of `shape` into the words' shape: [16, 64] in words [16, 8]
+    has 4 bits. That of `declared`, the config's scheme, is taken if it fits. Otherwise exactly one
+    width has to fit, or this raises.
     """
     fitting = []
     # The keys of `_SIGN_BITS` are the widths that can be read: 2, 4 and 8.
@@ -94,7 +102,8 @@ def _element_bits(shape: tuple[int, ...], words: Tensor, declared: Scheme | None
     if declared_bits is not None and declared_bits in fitting:
         return declared_bits
     # A config that says 3 bits, for example, is refused even if the words fit another width.
-    if len(fitting) == 1 and (declared_bits is None or declared_bits in _SIGN_BITS):
+    config_is_readable = declared_bits is None or declared_bits in _SIGN_BITS
+    if len(fitting) == 1 and config_is_readable:
         return fitting[0]
     raise CheckpointError(
         f"{tuple(words.shape)} words are not {shape} values of exactly one of 2, 4 and 8 bits."
@@ -114,11 +123,11 @@ def _read_words(
     if zero_point is not None and zero_point.dtype == torch.int32 and zero_point.dim() > 1:
         # They are packed along N, as words [N x bits / 32, groups], and become codes [N, groups].
         rows = shape[-2]
-        packed = _from_words(zero_point.mT, bits, rows)
+        packed = _words_to_signed_bytes(zero_point.mT, bits, rows)
         zero_point = unpack(packed, bits)[..., :rows].mT
     elif zero_point is not None:  # They are not packed. A code is the low bits of each.
         zero_point = zero_point.to(torch.int8).view(torch.uint8) & (2**bits - 1)
-    data = _from_words(words, bits, shape[-1]).contiguous()
+    data = _words_to_signed_bytes(words, bits, shape[-1]).contiguous()
     return quantized_from(
         declared, data, scale, zero_point=zero_point, element=f"int{bits}", shape=shape
     )
@@ -161,7 +170,12 @@ class ConfigGroup(NamedTuple):
 
     @property
     def format(self) -> str:
-        """The layout's name for the way in which the group's weights are stored."""
+        """The config's `format` for the group, which says how its weights are stored.
+
+        NVFP4, MXFP4 and MXFP8 each have their own. "pack-quantized" is integers in int32 words. The
+        rest store a code in each byte: "int-quantized" and "float-quantized" if the inputs are
+        quantized too, and else "naive-quantized".
+        """
         element = format_of(self.weights.element)
         if self.weights.name in _MICROSCALED:
             return _MICROSCALED[self.weights.name].format
@@ -173,7 +187,9 @@ class ConfigGroup(NamedTuple):
         """Raises unless the layout can hold a matrix with this many inputs."""
         for scheme in filter(None, (self.weights, self.activations)):
             _quantization_args(scheme)  # It raises if the config has no way to describe the scheme.
-            if len(scheme.block) == 1 and in_features % scheme.block[0]:
+            # A block of (-1,), which is a whole row, always passes.
+            has_short_group = len(scheme.block) == 1 and in_features % scheme.block[0]
+            if has_short_group:
                 raise CheckpointError(
                     f"compressed-tensors needs whole groups of {scheme.block[0]}, and it has "
                     f"{in_features} inputs. A smaller group size may fit."
@@ -196,7 +212,7 @@ class ConfigGroup(NamedTuple):
         if q.global_scale is not None:
             stored[f"{name}_global_scale"] = q.global_scale.reciprocal().reshape(1)
         if in_words:
-            stored[f"{name}_packed"] = _to_words(data, element.bits, element.is_signed)
+            stored[f"{name}_packed"] = _bytes_to_offset_words(data, element.bits, element.is_signed)
             stored[f"{name}_shape"] = torch.tensor(q.shape, device="cpu")
         elif element.kind == "int":  # The layout has only int8, so uint8 moves down by 128.
             signed_codes = data if element.is_signed else _flip_sign_bits(data, 8)
@@ -234,7 +250,7 @@ def _packed_zero_point(codes: Tensor, scheme: Scheme) -> Tensor:
     rows = len(codes)
     # A multiple of 8 codes fills whole bytes at any width. The return cuts off any spare words.
     padded = torch.nn.functional.pad(codes.mT, (0, -rows % 8))
-    words = _to_words(pack(padded, element.bits), element.bits, element.is_signed)
+    words = _bytes_to_offset_words(pack(padded, element.bits), element.bits, element.is_signed)
     return words[:, : ceil_div(rows * element.bits, 32)].mT
 
 
@@ -295,12 +311,15 @@ def _quantization_args(scheme: Scheme, row_strategy: str = "channel") -> dict[st
 
 
 def rotation_tensors(size: int) -> dict[str, Tensor]:
-    """Returns what is stored beside a rotated weight, by the suffix of its name."""
+    """Returns the Hadamard matrix that is stored beside a rotated weight, by its name's suffix."""
     return {f"hadamard{size}_input.weight": sylvester(size, torch.bfloat16, "cpu")}
 
 
 def transform_config(layers_by_size: Mapping[int, list[str]]) -> dict[str, Any]:
-    """Returns the config of a Hadamard transform of these layers' inputs, undone in the weights."""
+    """Returns the transform_config of layers whose inputs get a Hadamard transform.
+
+    `layers_by_size` lists the layers for each size of transform. Their weights hold its inverse.
+    """
     groups = {}
     for size, layers in layers_by_size.items():
         uses = [
@@ -370,7 +389,9 @@ def _scheme_of(arguments: Block, group_format: str) -> Scheme:
         "block": _tile_of(arguments),
     }
     element = {("float", 8): "e4m3", ("float", 4): "e2m1"}.get((kind, bits), f"{kind}{bits}")
-    if block_by_strategy.get(strategy) is None or kind not in ("int", "float") or bits > 8:
+    has_block = block_by_strategy.get(strategy) is not None
+    has_supported_element = kind in ("int", "float") and bits <= 8
+    if not (has_block and has_supported_element):
         raise ArgumentError(f"{bits}-bit {kind} values by strategy {strategy!r} are not supported.")
     if arguments.get("actorder") in (True, "group", "dynamic"):
         raise ArgumentError("actorder='group', which reorders the columns, is not supported.")
@@ -395,7 +416,7 @@ class _Closeness(enum.IntEnum):
     BY_NAME = 3
 
 
-def _matcher(entries: list[str]) -> Callable[[Sequence[str], Sequence[str]], _Closeness]:
+def _closeness_test(entries: list[str]) -> Callable[[Sequence[str], Sequence[str]], _Closeness]:
     """Returns the test of how closely a list matches a layer, given its names and classes.
 
     An entry is a name ("lm_head"), a class ("Linear"), a prefix ("model.visual."), or a regex
@@ -432,7 +453,8 @@ def _rotated_layers_of(title: str, group: Block) -> tuple[list[str], list[str]]:
     is_plain_hadamard = word(group, "type") == "hadamard" and not group.get("randomize")
     is_of_inputs = locations == [("input", False), ("weight_input", True)]
     has_same_layers = len(selections) == 1
-    if not (is_plain_hadamard and is_of_inputs and has_same_layers and group.get("head_dim")):
+    is_supported_transform = is_plain_hadamard and is_of_inputs and has_same_layers
+    if not (is_supported_transform and group.get("head_dim")):
         raise ArgumentError(
             f"transform_config's {title!r} is not supported. Only a block Hadamard transform "
             "of layers' inputs and weights is."
@@ -452,7 +474,11 @@ def _hadamard_size_lookup(
     for title, group in (setting(transforms, Mapping, "config_groups") or {}).items():
         targets, ignored = _rotated_layers_of(title, group)
         rules.append(
-            (_matcher(targets), _matcher(ignored), check_size(group["head_dim"], "head_dim"))
+            (
+                _closeness_test(targets),
+                _closeness_test(ignored),
+                check_size(group["head_dim"], "head_dim"),
+            )
         )
 
     def size_for(names: Sequence[str], classes: Sequence[str]) -> int | None:
@@ -474,7 +500,8 @@ def _layer_config_of(group: Block, group_format: str) -> LayerConfig:
     if not inputs:
         return LayerConfig(scheme)
     activations = _scheme_of(inputs, group_format)
-    # "dynamic" is True, False or "local". The last keeps a global scale static, so it counts.
+    # Only a scale for the whole tensor can be static. "dynamic" is True, False or "local", and
+    # "local" means dynamic block scales under a static global scale, which counts as static.
     static = can_be_static(activations) and inputs.get("dynamic") is not True
     return LayerConfig(scheme, activations, static)
 
@@ -499,12 +526,12 @@ def read_config(block: Block) -> HfQuantization:
             named_modules += [
                 entry for entry in entries if "." in entry and not entry.startswith("re:")
             ]
-            groups.append((_matcher(entries), layer_config))
-    ignores = _matcher(names_in(block, "ignore"))
+            groups.append((_closeness_test(entries), layer_config))
+    ignores = _closeness_test(names_in(block, "ignore"))
 
     def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
         hadamard_size = hadamard_size_of(names, classes)
-        if ignores(names, classes):
+        if ignores(names, classes):  # Any match is true, as only `_Closeness.NONE` is 0.
             # IGNORED and NO_TARGET have no scheme, and differ only in the reason that they give.
             return IGNORED._replace(rotate=hadamard_size)
         best_closeness = _Closeness.NONE

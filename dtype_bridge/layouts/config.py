@@ -20,7 +20,7 @@ from dtype_bridge.tensors.schemes import Scheme
 
 Block = Mapping[str, Any]  # A JSON object in a config.
 SIDECAR = "hf_quant_config.json"
-_BLOCKS = "quantization_config", "compression_config", "quantization"
+_QUANTIZATION_KEYS = "quantization_config", "compression_config", "quantization"
 NESTED = "in_text_config"  # A key that `find_block` adds: whether the block was in text_config.
 
 
@@ -75,7 +75,10 @@ def setting(block: object, kind: type | UnionType, *keys: str) -> Any:
 
 
 def word(block: object, *keys: str) -> str:
-    """Returns a string or enum value in lower case, or "" if none of the keys is set."""
+    """Returns the first of these settings that is set, as a lower-case string, or "" if none is.
+
+    The value may be a string or a string enum. A "torch." prefix is dropped.
+    """
     value = setting(block, str, *keys) or ""
     return str(getattr(value, "value", value)).strip().lower().removeprefix("torch.")
 
@@ -102,7 +105,8 @@ def any_of(regexes: list[str], key: str) -> re.Pattern[str]:
 
 def _skip_regex(entry: str) -> str:
     """Returns the regex of an entry of transformers' skip list: a name, a glob or a regex."""
-    if re.fullmatch(r"[\w.]+", entry):  # As a regex, "layers.1." would take layers.10 too.
+    is_plain_name = re.fullmatch(r"[\w.]+", entry)
+    if is_plain_name:  # Its dots are literal. As a regex, "layers.1." would take layers.10 too.
         return re.escape(entry.rstrip("."))
     # transformers fails on an entry such as "*.attn.*", which can only be meant as a glob.
     return fnmatch.translate(entry) if entry.startswith("*") else entry
@@ -116,7 +120,7 @@ def _transformers_skips(block: Block) -> Callable[[Sequence[str]], bool]:
     is skipped.
     """
     keys = "modules_to_not_convert", "ignored_layers"
-    has_list = setting(block, object, *keys) is not None
+    has_list = setting(block, object, *keys) is not None  # An empty list counts, and skips nothing.
     entries = names_in(block, *keys) if has_list else ["lm_head"]
     prefixes = [rf"(?:{_skip_regex(entry)})(?:\.|$)" for entry in entries]
     prefix = any_of(prefixes, key=keys[0])
@@ -145,14 +149,15 @@ def for_linears(
 
 def _block_in(holder: Block) -> dict[str, Any] | None:
     """Returns the quantization block under one of a config's usual keys, or None."""
-    for key in _BLOCKS:
+    for key in _QUANTIZATION_KEYS:
         value = holder.get(key)
         # A string, as in "quantization": "fp8", is only a name and no block.
         if not value or isinstance(value, str):
             continue
         if hasattr(value, "to_dict"):  # It is one of transformers' config objects.
             value = value.to_dict()
-        return dict(setting(value, Mapping, "quantization") or value)  # ModelOpt nests it.
+        nested = setting(value, Mapping, "quantization")  # ModelOpt puts the block one level down.
+        return dict(nested or value)
     return None
 
 
@@ -186,8 +191,9 @@ def find_block(config: object) -> Block | None:
     for holder in (config, text_config):
         block = _block_in(holder)
         if block is not None:
-            # DeepSeek puts expert_dtype beside the block.
-            context = {"expert_dtype": holder.get("expert_dtype"), NESTED: holder is not config}
+            is_in_text_config = holder is not config
+            # DeepSeek puts expert_dtype beside the block, and not in it.
+            context = {"expert_dtype": holder.get("expert_dtype"), NESTED: is_in_text_config}
             return context | block
     is_itself_a_block = bool(config.keys() & {"quant_method", "quant_algo", "config_groups"})
     return config if is_itself_a_block else None
@@ -195,7 +201,7 @@ def find_block(config: object) -> Block | None:
 
 def without_quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the config without its quantization blocks."""
-    rest = {key: value for key, value in config.items() if key not in _BLOCKS}
+    rest = {key: value for key, value in config.items() if key not in _QUANTIZATION_KEYS}
     nested = rest.get("text_config")
     if isinstance(nested, Mapping):
         rest["text_config"] = without_quantization_config(nested)
@@ -203,7 +209,10 @@ def without_quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def method_of(block: Block) -> str:
-    """Returns the block's quant_method. Where it names none, its keys tell, or else it is ""."""
+    """Returns a quantization config's quant_method, such as "gptq" or "compressed-tensors".
+
+    If it names none, the method is inferred from its other keys, and is "" if they do not tell.
+    """
     method = word(block, "quant_method").replace("_", "-")
     if method:
         return "modelopt" if method.startswith("modelopt") else method

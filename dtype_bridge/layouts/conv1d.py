@@ -17,11 +17,15 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes
 
-SECTION = "conv1d"  # Of the notes.
+SECTION = "conv1d"  # Its key in the notes, which are the content of `dtype_bridge.json`.
 
 
 def tensors(group: ConfigGroup, name: str, q: QuantizedTensor) -> dict[str, Tensor]:
-    """Returns what is stored for a [K, N] weight."""
+    """Returns the tensors to store for a Conv1D's weight `q` [K, N], by their names.
+
+    They are those of the Linear [N, K]. Only codes that keep the weight's own name are transposed
+    back to [K, N], since vLLM transposes that tensor as it loads.
+    """
     stored = group.tensors(name, q.mT)
     return {key: tensor.mT if key == name else tensor for key, tensor in stored.items()}
 
@@ -40,13 +44,18 @@ def _read(weight: Weight, declared: Scheme | None, codes: Tensor, *others: Tenso
 
 
 def listed_in(notes: Mapping[str, Any]) -> list[str]:
-    """Returns the names of the Conv1D weights, and passes over any damage to the list."""
+    """Returns the Conv1D weights that `dtype_bridge.json` names. Malformed entries are ignored."""
     listed = notes.get(SECTION)
-    return [name for name in listed if isinstance(name, str)] if isinstance(listed, list) else []
+    if not isinstance(listed, list):
+        return []
+    return [name for name in listed if isinstance(name, str)]
 
 
 def as_held(weights: Mapping[str, Weight], notes: Mapping[str, Any]) -> dict[str, Weight]:
-    """Returns the weights that our notes list as Conv1D, changed to be read as [K, N]."""
+    """Returns those of `weights` that are a Conv1D's, changed to be read as the model holds them.
+
+    That is as [K, N]. `notes` is the content of `dtype_bridge.json`, which lists these weights.
+    """
     return {
         name: weights[name]._replace(read=functools.partial(_read, weights[name]))
         for name in listed_in(notes)

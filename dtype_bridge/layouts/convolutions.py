@@ -19,12 +19,12 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme, to_fields
 from dtype_bridge.tensors.storage import as_bytes
 
-SECTION = "convolutions"  # Of the notes.
+SECTION = "convolutions"  # Its key in the notes, which are the content of `dtype_bridge.json`.
 _SUFFIXES = "_codes", "_codes_scale", "_codes_global_scale", "_codes_zero_point"
 
 
 def description(q: QuantizedTensor, activations: Scheme | None, static: bool) -> dict[str, Any]:
-    """Returns what our notes record of a convolution's weight and of its input."""
+    """Returns a convolution's entry in `dtype_bridge.json`, given its weight and input scheme."""
     return {
         "scheme": to_fields(q.scheme),
         "shape": list(q.shape),
@@ -45,7 +45,7 @@ def tensors(name: str, q: QuantizedTensor) -> dict[str, Tensor]:
 
 
 def choice_of(described: Any) -> LayerConfig:
-    """Returns a description as a config's choice for the layer. Raises if it is damaged."""
+    """Returns a convolution's schemes from its entry in `dtype_bridge.json`. Raises if damaged."""
     try:
         inputs = described["activations"]
         return LayerConfig(
@@ -65,7 +65,10 @@ def _read(
     global_scale: Tensor | None,
     zero_point: Tensor | None,
 ) -> QuantizedTensor:
-    """Returns the weight that `tensors` stored, with its packed axis back in place."""
+    """Returns a convolution's weight from its stored tensors and its entry in `dtype_bridge.json`.
+
+    The codes were stored with their packed axis last. It goes back to the last of the entry's axes.
+    """
     try:
         axis = described["axis"]
         shape = described["shape"]

@@ -60,9 +60,11 @@ def _read_stack(declared: Scheme | None, data: Tensor, scale: Tensor) -> Quantiz
     experts, rows, columns = data.shape
     tile = declared.block if declared and len(declared.block) == 2 else USUAL_TILE
     tile_rows, tile_columns = tile
-    if scale.shape == (experts, ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)):
+    tile_grid = experts, ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
+    if scale.shape == tile_grid:
         return _read(Scheme(data.dtype, tile), data, scale)
     if scale.numel() == experts:
+        # The dtype stands for the scheme with no blocks, so each expert has one scale.
         return QuantizedTensor(data, scale.float().reshape(experts), data.dtype)
     is_by_gate_and_up = scale.numel() == 2 * experts and rows % 2 == 0
     if is_by_gate_and_up:  # The first half of an expert's rows is its gate, and the rest its up.
@@ -88,7 +90,7 @@ def _dense_config(block: Block, element: str) -> LayerConfig:
     usual_scale = "e8m0" if is_mx else "float32"
     weight_block = setting(block, list | tuple, "weight_block_size") or usual_block
     scale_fmt = word(block, "scale_fmt") or usual_scale
-    scale = {"float": "float32", "ue8m0": "e8m0"}.get(scale_fmt, scale_fmt)
+    scale = {"float": "float32", "ue8m0": "e8m0"}.get(scale_fmt, scale_fmt)  # Our name for it.
     static = word(block, "activation_scheme") == "static"
     # A static input has one scale. A dynamic one has groups as wide as the weight's blocks.
     activations = Scheme(element) if static else Scheme(element, weight_block[-1:], scale)

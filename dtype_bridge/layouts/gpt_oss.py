@@ -23,17 +23,21 @@ _BLOCK_BYTES = 16  # A block has 32 codes of 4 bits.
 
 
 def _read(declared: Scheme | None, blocks: Tensor, scales: Tensor) -> QuantizedTensor:
-    """Returns the stack as [E, K, N], quantized along K."""
+    """Returns experts [E, K, N], quantized along K, from their FP4 `blocks` [E, N, K / 32, 16]."""
     check_codes(blocks, rank=3)
     return quantized_from(declared, as_bytes(blocks).flatten(-2), scales).mT
 
 
 def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
+    """Yields each stack of experts "x" that is stored as "x_blocks" and "x_scales"."""
     return weights_in(shards.headers, WeightLayout(("_blocks", "_scales"), FP4, _read, leaf=""))
 
 
 def tensors(name: str, q: QuantizedTensor) -> dict[str, Tensor]:
-    """Returns what is stored for the stack of experts of this name."""
+    """Returns the tensors to store for MXFP4 experts `q` [E, K, N], by their names.
+
+    They are the codes as bytes [E, N, K / 32, 16], and the scales as bytes [E, N, K / 32].
+    """
     blocks = as_bytes(q.mT.data).unflatten(-1, (-1, _BLOCK_BYTES))
     scales = as_bytes(q.mT.scale)
     return {f"{name}_blocks": blocks, f"{name}_scales": scales}
@@ -45,4 +49,4 @@ def quantization_config(unquantized: Sequence[str]) -> dict[str, Any]:
 
 def read_config(block: Block) -> HfQuantization:
     """Returns the rule of an "mxfp4" config, which quantizes only the experts."""
-    return for_linears("mxfp4", block, NO_TARGET, LayerConfig(PRESETS["mxfp4"]))
+    return for_linears("mxfp4", block, dense=NO_TARGET, experts=LayerConfig(PRESETS["mxfp4"]))

@@ -48,7 +48,7 @@ _ONE_IN_EACH_PLACE = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}  # By the bit
 
 
 def codes_in(words: Tensor, bits: int) -> Tensor:
-    """Returns one code in each byte. A word's first code is its lowest.
+    """Unpacks int32 words [rows, W] into uint8 codes [rows, W x 32 / bits], lowest bits first.
 
     Raises unless `words` is a matrix of int32 that is not empty.
     """
@@ -60,8 +60,11 @@ def codes_in(words: Tensor, bits: int) -> Tensor:
 
 
 def _bits_per_code(zeros: Tensor, scales: Tensor) -> int:
-    """Returns the bits of a code, from how many words hold one zero point for each output."""
-    for bits in _ONE_IN_EACH_PLACE:
+    """Returns 2, 4 or 8: the bits of a code. Raises if the shapes fit none of those.
+
+    They follow from the shapes of `zeros` [groups, N x bits / 32] and `scales` [groups, N].
+    """
+    for bits in _ONE_IN_EACH_PLACE:  # Its keys are the widths that can be read.
         if zeros.dim() == scales.dim() == 2 and zeros.shape[1] * 32 == scales.shape[1] * bits:
             return bits
     raise CheckpointError(
@@ -96,7 +99,7 @@ def _read(
 ) -> QuantizedTensor:
     """Reads a weight whose columns are in order, and so ignores `groups`, which is its g_idx."""
     bits = _bits_per_code(zeros, scales)
-    data = words.t().contiguous().view(torch.uint8)
+    data = words.t().contiguous().view(torch.uint8)  # [N, K x bits / 8], packed as we pack codes.
     scale = scales.t().contiguous()
     zero_point = _zero_points(zeros, bits, config)
     return quantized_from(declared, data, scale, zero_point=zero_point, element=f"uint{bits}")
@@ -119,8 +122,10 @@ def _read_reordered(
     codes = codes_in(words.t(), bits)  # [N, K]
     g_idx = groups.long()
     group_count, out_features = scales.shape
+    # A meta tensor has no values to check.
     is_in_range = g_idx.is_meta or bool(((g_idx >= 0) & (g_idx < group_count)).all())
-    if g_idx.shape != codes.shape[1:] or len(codes) != out_features or not is_in_range:
+    shapes_agree = g_idx.shape == codes.shape[1:] and len(codes) == out_features
+    if not (shapes_agree and is_in_range):
         raise CheckpointError("Its g_idx does not give each column one of its groups.")
     # Indexing [N, groups] by g_idx gives each column its group's zero point and scale.
     centred = codes.float() - _zero_points(zeros, bits, config)[:, g_idx]
@@ -178,7 +183,11 @@ def _layer_config_of(block: Block) -> LayerConfig:
 
 
 def _rule_regex(key: str, rule: str) -> str:
-    """Returns the regex for the layers that a rule under "dynamic" or "extra_config" is about."""
+    """Returns the regex for the layers that a per-layer override applies to.
+
+    `rule` is an entry of the config's `key`, which is "dynamic" or "extra_config". It is a regex,
+    except that a plain name under "extra_config" matches only that layer.
+    """
     is_layer_name = key == "extra_config" and re.fullmatch(r"[\w.]+", rule)
     if is_layer_name:
         return rf"{re.escape(rule)}$"
@@ -208,7 +217,10 @@ def _layer_overrides(block: Block) -> list[tuple[re.Pattern[str], LayerConfig]]:
 
 
 def _packing_of(method: str, block: Block) -> Packing:
-    """Returns how the codes and zero points are stored, by the config's format and writer."""
+    """Returns how the codes and zero points are stored, by the config's format and writer.
+
+    `method` is "gptq", "awq" or "auto-round". Raises for a format that is not supported.
+    """
     keys = "checkpoint_format", "format", "version"
     if method == "auto-round":
         format_name = word(block, "packing_format", *keys) or "auto_round:auto_gptq"
@@ -232,11 +244,11 @@ def read_config(block: Block) -> HfQuantization:
     """
     method = method_of(block)
     packing = _packing_of(method, block)
-    usual = for_linears(method, block, _layer_config_of(block))
+    without_overrides = for_linears(method, block, _layer_config_of(block))
     overrides = _layer_overrides(block)
 
     def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
-        choice = usual.choose(names, classes)
+        choice = without_overrides.choose(names, classes)
         if choice == NO_TARGET:  # It is neither a Linear nor an expert.
             return choice
         for rule, override in overrides:

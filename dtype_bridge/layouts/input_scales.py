@@ -28,8 +28,14 @@ def input_scale_names(checkpoint: Mapping[str, Value], weight: str) -> dict[str,
     }
 
 
-def _covering(scales: Tensor, zero_points: Tensor, element: Format) -> tuple[Tensor, Tensor]:
-    """Returns one scale and zero point whose range holds that of each of these pairs."""
+def _merged_scale_and_zero_point(
+    scales: Tensor, zero_points: Tensor, element: Format
+) -> tuple[Tensor, Tensor]:
+    """Returns one scale and zero point to replace several, such as those of a stack's experts.
+
+    Each pair represents the values from (element.min - zero point) * scale to
+    (element.max - zero point) * scale. The result spans the lowest of those to the highest.
+    """
     if (zero_points == zero_points[0]).all():
         return scales.max(), zero_points[0]
     low = ((element.min - zero_points) * scales).min()
@@ -46,7 +52,7 @@ def _scale_and_zero_point(checkpoint: Mapping[str, Value], weight: str) -> tuple
     names = input_scale_names(checkpoint, weight)
     stored = {suffix: dequantized(checkpoint[name]).float() for suffix, name in names.items()}
     zero_points = stored.pop(INPUT_ZERO_POINT, torch.zeros((), device="cpu"))
-    zero_point = zero_points.reshape(-1)[0]
+    zero_point = zero_points.reshape(-1)[0]  # Of several, only the first is used.
     suffix = next(iter(stored), None)  # The first of `INPUT_SCALES` that is there.
     if suffix is None or not stored[suffix].numel():
         raise CheckpointError(
@@ -80,7 +86,9 @@ def static_input_scale(
     if not scheme.zero_point:
         return {keyword: torch.stack(scales).max()}
     element = format_of(scheme.element)
-    scale, zero_point = _covering(torch.stack(scales), torch.stack(zero_points), element)
+    scale, zero_point = _merged_scale_and_zero_point(
+        torch.stack(scales), torch.stack(zero_points), element
+    )
     # `quantize` takes the code: the low bits of the two's complement.
     code = zero_point.to(torch.int8).view(torch.uint8) & (2**element.bits - 1)
     return {keyword: scale, "zero_point": code}

@@ -120,11 +120,16 @@ def _are_weight_only(groups: Collection[Block]) -> bool:
 
 
 def choice_for(block: Block) -> LayerConfig:
-    """Returns the schemes that a block's quant_algo stands for. Raises for an unknown one."""
+    """Returns the schemes of the weight and the input that a config's quant_algo stands for.
+
+    Raises for an unknown algorithm. The input gets no scheme if the algorithm, or the config's
+    groups, quantize only weights.
+    """
     algorithm = word(block, "quant_algo")
     nvfp4_block = setting(block, int, "group_size") or 16
     if algorithm not in _ALGORITHMS:
         raise ArgumentError(f"modelopt's quant_algo {block.get('quant_algo')!r} is not supported.")
+    # Only NVFP4 takes its block size from the config.
     schemes = PRESETS | {"nvfp4": Scheme("e2m1", nvfp4_block, "e4m3", global_scale=True)}
     weight_preset, input_preset = _ALGORITHMS[algorithm]
     groups = setting(block, Mapping, "config_groups") or {}
@@ -141,7 +146,7 @@ def _runs_of_parts(name: str) -> Iterator[str]:
         yield ".".join(parts[start:end])
 
 
-def _skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
+def _skip_test(entries: list[str]) -> Callable[[Sequence[str]], bool]:
     """Returns the test of whether ModelOpt skips a layer that has these names.
 
     An entry of its list is a glob, or consecutive parts of a name: "mlp.gate" matches
@@ -174,7 +179,7 @@ def read_config(block: Block) -> HfQuantization:
     default = NO_TARGET if mixed else choice_for(block)
     listed = setting(block, Mapping, "quantized_layers") or {}
     by_name = {in_unicode_nfc(name): choice_for(layer) for name, layer in listed.items()}
-    skips = _skips(names_in(block, "ignore", "exclude_modules"))
+    skips = _skip_test(names_in(block, "ignore", "exclude_modules"))
 
     def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
         if skips(names):

@@ -43,12 +43,16 @@ class RawTensors(Protocol):
 
 
 def check_fits(name: str, value: Value, dtype: torch.dtype) -> None:
-    """Raises if a finite value would overflow in `dtype`."""
-    if not (dtype.is_floating_point and value.dtype.is_floating_point) or not value.shape.numel():
+    """Raises if casting the tensor called `name` to `dtype` would make a finite value infinite."""
+    if not (dtype.is_floating_point and value.dtype.is_floating_point):
+        return
+    if not value.shape.numel():
         return
     source_dtype = torch.float32 if isinstance(value, QuantizedTensor) else value.dtype
-    # The factor of 2 saves reading float32 on its way to bfloat16, whose range is nearly the same.
-    if torch.finfo(source_dtype).max > 2 * torch.finfo(dtype).max:
+    # The values are scanned only if `dtype` has much less range. The factor of 2 exempts float32 to
+    # bfloat16, whose ranges are nearly the same.
+    may_overflow = torch.finfo(source_dtype).max > 2 * torch.finfo(dtype).max
+    if may_overflow:
         largest = dequantized(value, torch.float32).nan_to_num(0, posinf=0, neginf=0).abs().max()
         if largest.to(dtype).float().isinf():
             raise CheckpointError(

@@ -36,7 +36,8 @@ def _read(
 
     Groups within a row are taken from it. Any other block is inferred from the scales' shape.
     """
-    is_in_groups = len(block) == data.dim() == 2 and block[0] == 1 and block[1] < data.shape[1]
+    is_2d = len(block) == data.dim() == 2
+    is_in_groups = is_2d and block[0] == 1 and block[1] < data.shape[1]  # As (1, 32) is.
     grouped_scheme = Scheme(data.dtype, block[1]) if is_in_groups else None
     return quantized_from(grouped_scheme, data, scale, zero_point=zero_point)
 

@@ -42,16 +42,16 @@ def _could_be_codes(header: Header) -> bool:
     if len(header.shape) < 2 or header.dtype == torch.bool or header.dtype.is_complex:
         return False
     if header.dtype.is_floating_point:
-        return header.dtype.itemsize == 1
+        return header.dtype.itemsize == 1  # FP8, or pairs of FP4.
     return True
 
 
 def _is_codes(name: str, header: Header, is_quantized: bool, siblings: Iterable[str]) -> bool:
     """Returns whether a tensor holds a weight's codes, which mean nothing without a scale.
 
-    An integer or FP4 weight always does. An FP8 weight does if its layer has a scale, or if
-    `is_quantized`, which is of the whole checkpoint. `siblings` are the last parts of the names of
-    the layer's tensors, such as "weight" and "weight_scale".
+    An integer or FP4 weight always does. An FP8 weight may be a plain cast, so it does only if its
+    layer has a scale, or if the checkpoint as a whole `is_quantized`. `siblings` are the last parts
+    of the names of the layer's tensors, such as "weight" and "weight_scale".
 
     Under another tool's name for codes, such as "qdata", a tensor counts only beside a scale. A
     vector, a scalar or a tensor of bools never counts.

@@ -18,8 +18,12 @@ from dtype_bridge.tensors.storage import FP4_PAIRS, WIDE_FLOATS, as_bytes, ceil_
 
 FP8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
 FP4 = torch.uint8, FP4_PAIRS
-_SCALES = {torch.uint8: "e8m0", torch.float8_e8m0fnu: "e8m0", torch.float8_e4m3fn: "e4m3"}
-_SCALES |= dict.fromkeys(WIDE_FLOATS, "float32")
+_SCALE_FORMAT_BY_DTYPE = {
+    torch.uint8: "e8m0",
+    torch.float8_e8m0fnu: "e8m0",
+    torch.float8_e4m3fn: "e4m3",
+}
+_SCALE_FORMAT_BY_DTYPE |= dict.fromkeys(WIDE_FLOATS, "float32")
 _USUAL_BLOCKS = {"e8m0": (32,), "e4m3": (16,)}  # By the format of the scales.
 USUAL_TILE = 128, 128  # The 2D block of FP8 weights, unless a config gives another.
 
@@ -45,14 +49,19 @@ class WeightLayout(NamedTuple):
     leaf: str = "weight"  # The suffix of the weight's own name.
 
     def weight_at(self, stem: str, headers: Mapping[str, Header]) -> Weight | None:
-        """Returns the weight whose tensors have this stem, or None if it is not in this layout."""
+        """Returns the weight whose tensors start with `stem`, such as "fc.".
+
+        The result is None if a tensor that this layout needs is absent, or if the codes have
+        another dtype than this layout's.
+        """
         needed = [stem + suffix for suffix in self.suffixes]
         if not all(name in headers for name in needed):
             return None
         codes_name = needed[0]
         if headers[codes_name].dtype not in self.dtypes:
             return None
-        optional = [stem + suffix if stem + suffix in headers else None for suffix in self.optional]
+        optional_names = [stem + suffix for suffix in self.optional]
+        optional = [name if name in headers else None for name in optional_names]
         return Weight(stem + self.leaf, [*needed, *optional], self.read)
 
 
@@ -67,7 +76,7 @@ def weights_in(headers: Mapping[str, Header], *layouts: WeightLayout) -> Iterato
 
 
 def _block_size(size: int, count: int) -> int | None:
-    """Returns the extent of `count` blocks that cover `size`, or None if it finds none.
+    """Returns a block size that cuts an axis of `size` values into `count` blocks, or else None.
 
     -1 stands for the whole axis. A power of two is preferred, and at most one of those fits.
     """
@@ -83,9 +92,13 @@ def _block_size(size: int, count: int) -> int | None:
     return None
 
 
-def _fits(block: tuple[int, ...], matrix: tuple[int, ...], grid: tuple[int, ...]) -> bool:
-    """Returns whether these blocks give a matrix of that shape this grid of scales."""
-    # A group is a block of one row. With no block, one scale covers all rows and columns.
+def _gives_grid(block: tuple[int, ...], matrix: tuple[int, ...], grid: tuple[int, ...]) -> bool:
+    """Returns whether a matrix of shape `matrix`, cut into such blocks, has `grid` scales.
+
+    For example, the block (32,) gives a matrix (8, 128) the grid (8, 4). An extent of -1 is a whole
+    axis.
+    """
+    # As (height, width), the block (32,) is (1, 32), and the block () is the whole matrix.
     extents = (1, *block)[-2:] if block else (-1, -1)
     return grid == tuple(
         1 if extent == -1 else ceil_div(size, extent)
@@ -108,12 +121,15 @@ def _scale_grid(shape: tuple[int, ...], scale: Tensor) -> tuple[int, ...]:
 
 
 def _guessed_tile(matrix: tuple[int, ...], grid: tuple[int, ...]) -> tuple[int, ...] | None:
-    """Returns a 2D block that gives a matrix this grid of scales, or None. 128 x 128 is first."""
+    """Returns a 2D block that cuts a matrix of shape `matrix` into `grid` blocks, or else None.
+
+    Several may do so. 128 x 128 is preferred, and -1 stands for a whole axis.
+    """
     height = _block_size(matrix[0], count=grid[0])
     width = _block_size(matrix[1], count=grid[1])
     if height is None or width is None:
         return None
-    return USUAL_TILE if _fits(USUAL_TILE, matrix, grid) else (height, width)
+    return USUAL_TILE if _gives_grid(USUAL_TILE, matrix, grid) else (height, width)
 
 
 def _inferred_block(
@@ -129,14 +145,15 @@ def _inferred_block(
     scale_grid = _scale_grid(shape, scale)  # The rows and columns of one matrix's scales.
     if len(scale_grid) != 2:  # The scales have one axis, and are not one for each row.
         return None
-    if declared is not None and _fits(declared.block, matrix_shape, scale_grid):
+    if declared is not None and _gives_grid(declared.block, matrix_shape, scale_grid):
         return declared.block
     usual = _USUAL_BLOCKS.get(scale_format)  # MX's 32 values, or NVFP4's 16.
-    if usual and scale.dim() > 1 and _fits(usual, matrix_shape, scale_grid):
+    if usual and scale.dim() > 1 and _gives_grid(usual, matrix_shape, scale_grid):
         return usual
     if scale.numel() == 1:
         return ()
-    if scale_grid == (shape[-2], 1):
+    is_one_per_row = scale_grid == (shape[-2], 1)
+    if is_one_per_row:
         return (-1,)
     # Any other block is guessed only if there is no config for it to contradict.
     return _guessed_tile(matrix_shape, scale_grid) if declared is None else None
@@ -154,8 +171,11 @@ def _checked_block(
 
 
 def _checked_scale_format(scale: Tensor, has_global_scale: bool) -> str:
-    """Returns the format of the scales. Raises unless a known layout has such scales."""
-    scale_format = _SCALES.get(scale.dtype)
+    """Returns "e8m0", "e4m3" or "float32", by the dtype of the scales.
+
+    Raises for any other dtype. E4M3 scales must come with a global scale, and the others without.
+    """
+    scale_format = _SCALE_FORMAT_BY_DTYPE.get(scale.dtype)
     needs_global_scale = scale_format == "e4m3"  # As in NVFP4: E4M3 alone has too little range.
     if scale_format is None or needs_global_scale != has_global_scale:
         lack = " with no global scale" if needs_global_scale else ""
