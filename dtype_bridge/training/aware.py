@@ -26,8 +26,8 @@ from dtype_bridge.training.casts import Caster
 class Details(NamedTuple):
     """What a plan says of a layer besides its schemes."""
 
-    # Static ones, as arguments of `quantize`. torch.compile would compile anew for each number, so
-    # they are scalar tensors. They stay on the CPU, and are no part of the model's state.
+    # The input's static scales, as (keyword of `quantize`, value). torch.compile would compile anew
+    # for each number, so they are scalar tensors. They stay on the CPU, outside the model's state.
     input_scales: tuple[tuple[str, Tensor | float], ...] = ()
     scale_rule: str | None = None
     rotate: int | None = None
@@ -81,7 +81,11 @@ def _range_of_fused(
 def _shared_scales(
     w: Tensor, fused_weights: Sequence[Tensor], caster: Caster, details: Details
 ) -> dict[str, Any]:
-    """Returns the `quantize` arguments that fix one tensor-level scale for all these weights."""
+    """Returns the `quantize` arguments that give `w` the scale that it shares with `fused_weights`.
+
+    That is the tensor-level scale of their joint range, as {"scale": ...} or {"global_scale": ...},
+    with a "zero_point" if the scheme has one for the tensor.
+    """
     scheme = caster.recipe.weight
     extremes = _range_of_fused(fused_weights, w, caster.weight_cuts, details.rotate)
     # In a scheme with blocks, the scale rule applies to the blocks' scales, and not to this one.

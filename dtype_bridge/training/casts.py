@@ -29,7 +29,9 @@ class Hardware(NamedTuple):
 
     @classmethod
     def of(cls, gpu: Gpu | None) -> "Hardware":
-        return cls(gpu is not None, gpu is not None and gpu.has(Ability.BLOCK_SCALED))
+        """Returns what the casts need to know of a GPU. None is any device but an NVIDIA GPU."""
+        has_block_scaling = gpu is not None and gpu.has(Ability.BLOCK_SCALED)
+        return cls(is_nvidia_gpu=gpu is not None, has_block_scaling=has_block_scaling)
 
 
 @constant_for_compiler
@@ -94,16 +96,23 @@ class Caster(NamedTuple):
         return cast(x, job, seeds, both)
 
     def input(self, x: Tensor, both: bool) -> BothWays:
-        """Quantizes x [tokens, in], whose axis 1 is cut as the weight's is."""
+        """Quantizes x [tokens, in] by rows and, if `both`, by columns.
+
+        Under tensor parallelism, its axis 1 is sharded as the weight's axis 1 is.
+        """
         job = self.job(self.recipe.input, self.recipe.hadamard)
         return self._cast(x, job, None, both, self._operand_cuts({1: 1}))
 
     def weight(self, w: Tensor, both: bool) -> BothWays:
+        """Quantizes w [out, in] by rows and, if `both`, by columns."""
         job = self.job(self.recipe.weight, hadamard=None)
         return self._cast(w, job, None, both, self.weight_cuts)
 
     def gradient(self, dy: Tensor, both: bool) -> BothWays:
-        """Quantizes dy [tokens, out], whose axis 1 is cut as the weight's axis 0 is."""
+        """Quantizes dy [tokens, out] by rows and, if `both`, by columns.
+
+        Under tensor parallelism, its axis 1 is sharded as the weight's axis 0 is.
+        """
         job = self.job(self.recipe.gradient, self.recipe.hadamard)
         # One seed for the rows, and one for the columns.
         seeds = torch.randint(2**62, (2,), device=dy.device) if self.recipe.stochastic else None

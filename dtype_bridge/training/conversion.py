@@ -41,7 +41,10 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def _obstacle(survey: Survey, name: str, entry: LayerPlan) -> str:
-    """Returns why a layer cannot be on a recipe, or "" if it can or was only skipped."""
+    """Returns why the layer `name` cannot be on a recipe, given its `entry` in the plan.
+
+    The result is "" if it can be, and also if it is merely this plan that leaves it unquantized.
+    """
     layer = survey.layer(name)
     if entry.scheme is None:
         # This plan leaves the layer unquantized. `survey.layers` has its entry from before any
@@ -53,7 +56,8 @@ def _obstacle(survey: Survey, name: str, entry: LayerPlan) -> str:
     is_stack_of_experts = bool(entry.batch_dims)
     if is_stack_of_experts:
         return "experts are not trained in low precision"
-    if kind_of(layer) not in (LINEAR, TRANSPOSED_LINEAR) or not entry.is_quantized:
+    is_linear = kind_of(layer) in (LINEAR, TRANSPOSED_LINEAR)
+    if not (is_linear and entry.is_quantized):
         return "only quantized linear layers are trained in low precision"
     # `original_class` is the layer's class before any earlier recipe replaced it.
     has_known_forward = is_known_class(original_class(layer))
@@ -74,7 +78,11 @@ class _LayerChoice(NamedTuple):
 
 
 def _select_layers(survey: Survey, chosen_plan: Plan) -> _LayerChoice:
-    """Chooses the layers that the plan quantizes and that have no obstacle, or raises if none."""
+    """Sorts the plan's layers into those to put on a recipe, and those to leave out, with reasons.
+
+    A layer is chosen if the plan quantizes it and nothing prevents training it so. Raises if none
+    is.
+    """
     chosen = {}
     reasons_left_out = {}
     obstacles = {}
@@ -96,9 +104,9 @@ def _select_layers(survey: Survey, chosen_plan: Plan) -> _LayerChoice:
 
 
 def _warn_of_omissions(obstacles: Mapping[str, str], chosen_plan: Plan) -> None:
-    """Warns once for each obstacle, and of the plan's operators and caches, which stay as is.
+    """Warns of all that training has to leave unquantized, with one warning for each reason.
 
-    `obstacles` maps a layer's name to its obstacle, or to "" if it has none.
+    `obstacles` maps a layer's name to why it cannot be on a recipe, or to "" for no warning.
     """
     names_by_obstacle = defaultdict(list)
     for name, obstacle in obstacles.items():
@@ -123,7 +131,7 @@ def _layers_by_group(
     return layers_by_group
 
 
-def _settings(
+def _settings_of_layers(
     survey: Survey, entries: Mapping[str, LayerPlan], recipe: Recipe | None
 ) -> Iterator[tuple[str, LayerSettings]]:
     """Yields the name of each layer in `entries`, and the settings that its `forward` will read.
@@ -137,7 +145,7 @@ def _settings(
     for name, entry in entries.items():
         layer = survey.layer(name)
         is_transposed = kind_of(layer) is TRANSPOSED_LINEAR
-        fused_layers = layers_by_group.get(entry.group or "", [])
+        fused_layers = layers_by_group.get(entry.group or "", [])  # Empty if it is in no group.
         settings = LayerSettings(
             recipe=recipe or Recipe(entry.activations, entry.scheme, gradient=None),
             is_transposed=is_transposed,
@@ -151,7 +159,7 @@ def _settings(
         yield name, settings
 
 
-def _put_on(layer: nn.Module, parent: nn.Module, settings: LayerSettings) -> None:
+def _put_on_recipe(layer: nn.Module, parent: nn.Module, settings: LayerSettings) -> None:
     """Puts a layer on a recipe in place: stores its settings, and gives it a Trained class."""
     vars(layer)[RECIPE_SETTINGS] = settings
     if not isinstance(layer, Trained):
@@ -197,13 +205,13 @@ def convert(
     _warn_of_omissions(selection.obstacles, chosen_plan)
 
     # The settings are made first, since that may raise. Only then does the model change.
-    settings_by_name = dict(_settings(survey, selection.chosen, common_recipe))
+    settings_by_name = dict(_settings_of_layers(survey, selection.chosen, common_recipe))
     with uninterrupted():  # Holds Ctrl-C back, so that it cannot leave the model half converted.
         restore(model)  # Takes off any earlier recipe.
         for name, reason in selection.reasons_left_out.items():
             vars(survey.layer(name))[LEFT_OUT] = reason  # `training.check` reports it.
         for name, layer_settings in settings_by_name.items():
-            _put_on(survey.layer(name), survey.modules[parent_of(name)], layer_settings)
+            _put_on_recipe(survey.layer(name), survey.modules[parent_of(name)], layer_settings)
     return model
 
 
@@ -213,5 +221,5 @@ def restore(model: Model) -> Model:
     for layer in model.modules():
         was_on_recipe = take_off_recipe(layer)
         if was_on_recipe:
-            Step.detach(layer)  # The hooks that `_put_on` may have added.
+            Step.detach(layer)  # The hooks that `_put_on_recipe` may have added.
     return model

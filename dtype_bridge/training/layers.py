@@ -36,6 +36,7 @@ class LayerSettings(NamedTuple):
 
 
 def settings_of(layer: nn.Module) -> LayerSettings | None:
+    """Returns what `training.convert` stored on the layer, or None if it is not on a recipe."""
     return vars(layer).get(RECIPE_SETTINGS)
 
 
@@ -49,7 +50,10 @@ def weight_of(layer: Any) -> Tensor:
 
 
 def cut_of(layer: Any, is_transposed: bool) -> CutMatrix | None:
-    """Returns how tensor parallelism has cut the layer's weight, or None if it is whole."""
+    """Returns how tensor parallelism has sharded the layer's weight, or None if it is no DTensor.
+
+    `is_transposed` says that the weight is [in, out].
+    """
     weight = layer.weight
     if not is_dtensor(weight):
         return None
@@ -57,7 +61,7 @@ def cut_of(layer: Any, is_transposed: bool) -> CutMatrix | None:
     return CutMatrix(weight.device_mesh, weight.placements, weight.shape, in_axis)
 
 
-def _indivisible_run(recipe: Recipe, is_input_axis: bool, rotate: int | None) -> int:
+def _shard_size_multiple(recipe: Recipe, is_input_axis: bool, rotate: int | None) -> int:
     """Returns the number that each rank's share of an axis of the weight must be a multiple of.
 
     No quantization block or rotation may span two ranks. With MXFP8 it is 32 along either axis.
@@ -82,7 +86,7 @@ def check_cut(cut: CutMatrix, recipe: Recipe, rotate: int | None) -> None:
     """Raises ArgumentError, on every rank, if sharding splits a block along either weight axis."""
     for axis, size in enumerate(cut.shape):
         is_input_axis = axis == cut.in_axis
-        unit = _indivisible_run(recipe, is_input_axis, rotate)
+        unit = _shard_size_multiple(recipe, is_input_axis, rotate)
         if not cuts_fall_on(unit, size, axis, cut.mesh, cut.placements):
             raise ArgumentError(
                 f"A layer of shape {list(cut.shape)} cannot be sharded on the recipe {recipe}: "
@@ -99,9 +103,10 @@ def _out_by_in_cuts(cut: CutMatrix) -> Cuts | None:
 
 def _weight_of_sibling(layer: nn.Module) -> Tensor:
     """Returns a fused layer's weight as [out, in], even while a hook has offloaded it."""
-    # Where its tensors are kept, or None if it is not offloaded.
-    place = offloading.offload_place_of(layer)
-    return weight_of(layer) if place is None else _as_out_by_in(layer, place.read("weight"))
+    offloaded_tensors = offloading.offload_place_of(layer)
+    if offloaded_tensors is None:
+        return weight_of(layer)
+    return _as_out_by_in(layer, offloaded_tensors.read("weight"))
 
 
 class Trained(Derived):

@@ -34,27 +34,32 @@ def _product(
     dtype: torch.dtype,
     hardware: Hardware,
 ) -> Tensor:
-    """Returns a b^T + bias in this dtype. The types allow None only to suit the casts' results."""
+    """Returns a b^T + bias in this dtype.
+
+    `a` and `b` are never None. Their types allow it because a cast's result by columns is optional.
+    """
     assert a is not None and b is not None
-    # `route` forces a back end, and None leaves it open. The "cpu" back end is avoided: it
-    # spends time to avoid dequantizing a whole weight. Here both operands are temporaries anyway.
+    # On an NVIDIA GPU, `linear` picks the back end. Elsewhere "torch" is forced, since the "cpu"
+    # back end spends time to avoid a dequantized copy of the weight. That is no use here, where
+    # both operands are temporaries anyway.
     route = None if hardware.is_nvidia_gpu else "torch"
     y = functional.linear(a, b, bias, out_dtype=dtype, route=route)
     assert isinstance(y, Tensor)
     return y
 
 
-def _to_save(q: QuantizedTensor | None) -> list[Tensor | None]:
-    """Returns four plain tensors or Nones, which hooks and checkpointing can handle.
+def _as_saved_tensors(q: QuantizedTensor | None) -> list[Tensor | None]:
+    """Returns q's codes, scales, global scale and zero points, for `save_for_backward`.
 
-    They are its codes, scales, global scale and zero points, with 8-bit types viewed as bytes.
+    Saved-tensor hooks and checkpointing can handle these plain tensors, whose 8-bit types are
+    viewed as bytes. An absent part is None, and so are all four if `q` is.
     """
     parts = [None] * 4 if q is None else tensors_of(q)
     return [None if part is None else as_bytes(part) for part in parts]
 
 
-def _restored(spec: QuantizedSpec, saved: Sequence[Any]) -> QuantizedTensor:
-    """Returns the QuantizedTensor that `_to_save` took apart."""
+def _from_saved_tensors(spec: QuantizedSpec, saved: Sequence[Any]) -> QuantizedTensor:
+    """Rebuilds a QuantizedTensor from its four saved tensors. `spec` has its scheme and shape."""
     data, scale, global_scale, zero_point = saved
     # `holder` gives the torch dtype that a format is stored in, which undoes the view as bytes.
     codes_dtype = holder(format_of(spec.scheme.element))
@@ -85,7 +90,7 @@ class _QuantizedProducts(torch.autograd.Function):
         x_rows, x_columns = caster.input(x, both=wants_dw)
         w_rows, w_columns = caster.weight(w, both=wants_dx)
         # Each is saved as four plain tensors. Its spec has the scheme and shape that rebuild it.
-        ctx.save_for_backward(*_to_save(x_columns), *_to_save(w_columns))
+        ctx.save_for_backward(*_as_saved_tensors(x_columns), *_as_saved_tensors(w_columns))
         ctx.x_spec = None if x_columns is None else x_columns._spec
         ctx.w_spec = None if w_columns is None else w_columns._spec
         ctx.caster = caster
@@ -114,11 +119,11 @@ class _QuantizedProducts(torch.autograd.Function):
         dy_rows, dy_columns = caster.gradient(dy, both=wants_dw)
         dx = None
         if wants_dx:  # dy W, as dy (W^T)^T.
-            w_columns = _restored(ctx.w_spec, saved_w)
+            w_columns = _from_saved_tensors(ctx.w_spec, saved_w)
             dx = _product(dy_rows, w_columns, bias=None, dtype=dy.dtype, hardware=caster.hardware)
         dw = None
         if wants_dw:  # dy^T x, as dy^T (x^T)^T, which sums along the tokens.
-            x_columns = _restored(ctx.x_spec, saved_x)
+            x_columns = _from_saved_tensors(ctx.x_spec, saved_x)
             dw = _product(
                 dy_columns, x_columns, bias=None, dtype=ctx.weight_dtype, hardware=caster.hardware
             )

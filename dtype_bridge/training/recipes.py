@@ -56,6 +56,7 @@ class Recipe:
         return next((name for name, preset in PRESETS.items() if preset == self), repr(self))
 
     def __getstate__(self) -> dict[str, object]:
+        """Returns the fields to pickle, with each Scheme as a plain dict, and a version number."""
         fields = vars(self).items()
         plain = {name: to_fields(x) if isinstance(x, Scheme) else x for name, x in fields}
         return plain | {"version": _STORED_VERSION}

@@ -54,7 +54,7 @@ class _Layer(NamedTuple):
     dtype: torch.dtype
 
 
-def _cells(support: Support) -> list[str]:
+def _product_cells(support: Support) -> list[str]:
     """Returns a product's status, route, launches, staged bytes and reason, as text."""
     costs = [str(support.launches), f"{support.staged_bytes:,}"]
     return [support.status, support.route or "", *costs, support.reason]
@@ -63,9 +63,9 @@ def _cells(support: Support) -> list[str]:
 def _table_rows(title: str, products: LayerSupport, casts: Casts) -> list[list[str]]:
     """Returns a layer's rows in a Report: one for each product, and one for its casts."""
     return [
-        [title, "y", *_cells(products.y)],
-        ["", "dx", *_cells(products.dx)],
-        ["", "dW", *_cells(products.dw)],
+        [title, "y", *_product_cells(products.y)],
+        ["", "dx", *_product_cells(products.dx)],
+        ["", "dW", *_product_cells(products.dw)],
         ["", f"{casts.tensors} casts", "", "", str(casts.launches), "", ""],
     ]
 
@@ -81,7 +81,8 @@ class Report(dict[str, LayerSupport]):
         """Returns a table of each layer's products and casts, and then the unquantized layers."""
         rows = [["layer", "product", "status", "route", "launches", "staged bytes", "reason"]]
         texts = {name: repr(products) for name, products in self.items()}
-        # Layers with equal texts, whose names differ only in numbers, are shown as the first one.
+        # `alike` groups the layers with equal texts whose names differ only in numbers, such as
+        # "layers.0.fc" and "layers.1.fc". Each group is shown once, under one title.
         for title, names in alike(texts):
             first = names[0]
             rows += _table_rows(title, products=self[first], casts=self.casts[first])
@@ -101,7 +102,10 @@ class _StepTensors(NamedTuple):
 
 
 def _aware_graphs(layer: _Layer, step: _StepTensors, caster: Caster) -> tuple[list[Graph], Casts]:
-    """Returns the graphs of y, dx and dW, and the casts, when only y is quantized."""
+    """Returns the graphs of y, dx and dW, and the casts' cost, in quantization-aware training.
+
+    Only y has quantized operands there.
+    """
     x, w, bias, dy = step
     cast_forward = functools.partial(forward_operands, x, w, caster, layer.details)
     cast_count = 1 if layer.recipe.input is None else 2  # The weight, and perhaps the input.
@@ -109,8 +113,8 @@ def _aware_graphs(layer: _Layer, step: _StepTensors, caster: Caster) -> tuple[li
     forward_x, forward_w = cast_forward()
     graphs = [
         graph(linear, forward_x, forward_w, bias),
-        graph(linear, dy, w.to(layer.dtype).mT),
-        graph(linear, dy.mT, x.mT),
+        graph(linear, dy, w.to(layer.dtype).mT),  # dx = dy W, as `linear(a, b)` is a b^T.
+        graph(linear, dy.mT, x.mT),  # dW = dy^T x
     ]
     return graphs, casts
 
@@ -162,7 +166,7 @@ def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[LayerSupport, C
     return LayerSupport(*[product.check(gpu) for product in graphs]), casts
 
 
-def _described(
+def _layer_description(
     module: nn.Module, settings: LayerSettings, autocast_dtype: torch.dtype | None
 ) -> _Layer:
     """Returns all that decides how a module runs on its recipe."""
@@ -200,7 +204,7 @@ def check(
             report.unquantized[name] = vars(module)[LEFT_OUT]
         settings = settings_of(module)
         if settings is not None:
-            layer = _described(module, settings, autocast_dtype)
+            layer = _layer_description(module, settings, autocast_dtype)
             report[name], report.casts[name] = check_once(layer)
     if not report:
         raise ArgumentError("No layer of the model is on a recipe. Call training.convert first.")
