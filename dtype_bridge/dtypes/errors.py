@@ -34,7 +34,7 @@ class CheckpointError(DTypeBridgeError, ValueError):
 
 @contextlib.contextmanager
 def naming(place: str) -> Iterator[None]:
-    """Puts the place in front of any of our errors."""
+    """Re-raises any of our errors as the same class, with "`place`: " before its message."""
     try:
         yield
     except DTypeBridgeError as error:

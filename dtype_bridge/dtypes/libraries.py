@@ -100,6 +100,7 @@ class Code(enum.IntEnum):
     """A C enumerator: an int that knows its name, and so needs no `source` on the way back."""
 
     def __reduce_ex__(self, protocol: object) -> tuple[type[int], tuple[int]]:
+        """Pickles as a plain int, since each library's enum is made at run time, in no module."""
         return int, (self.value,)
 
 
@@ -110,6 +111,7 @@ def _enumerated(title: str, enum_name: str, rows: Mapping[str, tuple[str, int]])
     """
 
     def build() -> Table:
+        # Calling an enum class with a name and (member, number) pairs makes a subclass of it.
         members: Any = Code(enum_name, list(rows.values()))  # type: ignore[call-arg, arg-type]
         return {name: members[theirs] for name, (theirs, _) in rows.items()}
 
@@ -229,8 +231,9 @@ def spelling(thing: object) -> tuple[str, str] | None:
     For example, numpy.float32 gives ("numpy", "float32").
     """
     own_name = thing.__name__ if isinstance(thing, type) else None
+    # Warp's types share no public class, so one is known by being the module's attribute.
     if own_name and getattr(sys.modules.get("warp"), own_name, None) is thing:
-        return "warp", own_name  # Its types share no public class.
+        return "warp", own_name
     # A type is a subclass of its library's base class, as numpy.float32 is, or an instance of its
     # class of dtypes, as torch.float32 is.
     candidates = _BASES if isinstance(thing, type) else _CLASSES

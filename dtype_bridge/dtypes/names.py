@@ -8,16 +8,21 @@ def _rows(**names: str) -> dict[str, str]:
 
 
 def _integers(signed: str, unsigned: str, *widths: int) -> dict[str, str]:
-    """Returns the rows of the integers of these widths. In a pattern, {} stands for the width."""
+    """Maps our names of the integers of these widths to a library's, given its two patterns.
+
+    For example, ("I{}", "U{}", 8) gives {"int8": "I8", "uint8": "U8"}.
+    """
     patterns = {"int": signed, "uint": unsigned}
     return {f"{kind}{n}": pattern.format(n) for kind, pattern in patterns.items() for n in widths}
 
 
 def _same(names: str) -> dict[str, str]:
+    """Maps each of these space-separated names to itself: the library spells it as we do."""
     return {name: name for name in names.split()}
 
 
 def _all_but(*absent: str) -> dict[str, str]:
+    """Maps each of our format names to itself, except those that the library lacks."""
     return {name: name for name in FORMATS if name not in absent}
 
 

@@ -28,7 +28,7 @@ from dtype_bridge.dtypes.names import ALIASES, FALSE_FRIENDS
 from dtype_bridge.dtypes.native import extension
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_RAISE = object()  # Stands for a `default` that was not given.
+_NO_DEFAULT = object()  # Stands for a `default` that was not given.
 _PREFIXES = (
     "torch.", "numpy.", "np.", "ml_dtypes.", "jnp.", "cutlass.", "cutlass::", "tl.",
     "triton.language.", "cudnn.", "data_type.", "db.", "datatype.", "ct.", "wp.",
@@ -36,7 +36,7 @@ _PREFIXES = (
 
 _tables: dict[str, Table] = {}
 _locks = {name: ForkSafeLock() for name in LIBRARIES}
-_registered: tuple[str, ...] = ()  # The libraries that users have added.
+_user_libraries: tuple[str, ...] = ()  # The libraries that users have added.
 _registering = ForkSafeLock()
 
 # library -> id(type object) -> answer. Identity is the fastest key, and the only safe one: to ==,
@@ -55,13 +55,17 @@ def clean(name: str) -> str:
 
 
 def _format_names_in(library: str) -> dict[str, str]:
-    """Returns our format name for each of a built-in library's own names, as `clean` gives them."""
+    """Maps a built-in library's own names, in lower case and with no prefix, to our format names.
+
+    For cuDNN, "half" maps to "float16". `FALSE_FRIENDS` adds the names that we have too, but that
+    mean another format in this library.
+    """
     names = {clean(theirs): ours for ours, theirs in LIBRARIES[library].names.items()}
     return names | FALSE_FRIENDS.get(library, {})
 
 
 def _format_names_in_any_library() -> dict[str, str]:
-    """Returns our format name for every library's names, for our aliases, and for itself."""
+    """Maps every name that we read to our format name: any library's, our aliases, and our own."""
     names: dict[str, str] = {}
     for library_names in _NAMES_BY_LIBRARY.values():
         names.update(library_names)
@@ -90,11 +94,13 @@ def is_text(name: object) -> bool:
 
 
 def named(name: str, library: str = "") -> Format | None:
-    """Returns the format of this name as `library` reads it, or None for an unknown name."""
+    """Returns the format of this name as `library` reads it, or None for an unknown name.
+
+    With no `library`, or for a name that it lacks, the names of all libraries are searched.
+    """
     if not is_text(name):
         return None
     key = clean(name)
-    # The library's own names come first, and then those of all libraries.
     our_name = _NAMES_BY_LIBRARY.get(library, _NAMES).get(key) or _NAMES.get(key)
     return None if our_name is None else FORMATS[our_name]
 
@@ -128,8 +134,9 @@ def _format_in_library(thing: object, library: str) -> Format | None:
 
 def _format_in_user_libraries(thing: object) -> Format | None:
     """Returns the format of `thing` in a library that a user added, or None. Imports nothing."""
-    for library in _registered:
+    for library in _user_libraries:
         module = LIBRARIES[library].module
+        # If the module is not imported, `thing` cannot be one of its objects.
         is_loaded = module is None or sys.modules.get(module)
         if is_loaded and (record := _format_in_library(thing, library)):
             return record
@@ -158,7 +165,7 @@ def _from_name(name: str, source: str) -> Format:
     if source == "numpy" and (dtype := _numpy_dtype_named(name.strip())) is not None:
         return _resolve(dtype, source="")
     # A library that a user added may have strings as its types.
-    if source in _registered and (record := _format_in_library(name, source)):
+    if source in _user_libraries and (record := _format_in_library(name, source)):
         return record
     # The built-in libraries' names come next, and then the strings of any library that was added.
     if record := named(name, source) or _format_in_user_libraries(name):
@@ -181,7 +188,8 @@ def _from_code(code: int, source: str) -> Format:
         )
     if record := _format_in_library(code, source):
         return record
-    if not any(isinstance(theirs, int) for theirs in table(source).values()):
+    has_integer_codes = any(isinstance(theirs, int) for theirs in table(source).values())
+    if not has_integer_codes:
         raise UnknownTypeError(
             f"{LIBRARIES[source].title} has no stable integer codes, so {code} cannot be read. "
             "Pass the type itself, or a code with source='onnx', 'cuda' or 'cudnn_c'."
@@ -190,7 +198,7 @@ def _from_code(code: int, source: str) -> Format:
 
 
 def _from_dlpack(triple: tuple[int, ...]) -> Format:
-    """Returns the format of DLPack's (code, bits, lanes), or raises. Lanes may fill one byte."""
+    """Returns the format of one lane of DLPack's (code, bits, lanes), or raises."""
     code, bits, lanes = triple
     single_lane = (code, bits, 1)
     record = _format_in_library(single_lane, "dlpack")
@@ -216,6 +224,7 @@ def _from_tensor(thing: object, source: str) -> Format:
     """
     for attribute in ("element_type", "dtype"):
         element_type = getattr(thing, attribute, None)
+        # `spelling` is None for anything but a type object of a built-in library.
         if isinstance(element_type, DataType | str) or spelling(element_type):
             return _resolve(element_type, source)
     raise UnknownTypeError(
@@ -259,7 +268,11 @@ def _resolve(thing: object, source: str) -> Format:
 def info(
     dtype: object, *, source: str | None = None, interpret_uint8_as_fp4x2: bool = False
 ) -> Format:
-    """Returns a format's bit fields and limits, given any library's type, a name, or a tensor."""
+    """Returns a format's bit fields and limits, given any library's type, a name, or a tensor.
+
+    `source` is the library that a name or an integer code comes from, and a code needs it. With
+    `interpret_uint8_as_fp4x2`, uint8 is read as float4_e2m1fn, two values to a byte.
+    """
     record = _resolve(dtype, "" if source is None else _library_key(source))
     if interpret_uint8_as_fp4x2 and record.name == "uint8":
         return FORMATS["float4_e2m1fn"]
@@ -278,7 +291,7 @@ def _bit_fields(record: Format) -> tuple[str, int, int, int]:
     return record.kind, record.bits, record.exponent_bits, record.mantissa_bits
 
 
-def _no_equivalent(record: Format, key: str) -> str:
+def _no_equivalent_message(record: Format, key: str) -> str:
     """Returns the message for a format that a library lacks, with a way out if there is one.
 
     `key` is the library's key in `LIBRARIES`, whose `names` maps our format names to its own.
@@ -315,7 +328,7 @@ def _packs_integers(library_key: str) -> bool:
     return library_key.startswith("cu") or library_key in ("nvmath", "tilelang")
 
 
-def _remember(dtype: object, library_key: str, answer: object) -> None:
+def _cache_answer(dtype: object, library_key: str, answer: object) -> None:
     """Caches an answer of `library_type`, if `dtype` is a type object and the cache has room."""
     # Only type objects are cached: a tensor must not be kept alive, and an int needs `source`.
     is_type_object = isinstance(dtype, DataType) or spelling(dtype) is not None
@@ -342,7 +355,7 @@ def library_type(
     library: str = "cudnn",
     *,
     source: str | None = None,
-    default: object = _RAISE,
+    default: object = _NO_DEFAULT,
     interpret_uint8_as_fp4x2: bool = False,
 ) -> Any:
     """Returns the type in `library` that is exactly `dtype`: any type, a name, or a tensor.
@@ -365,14 +378,14 @@ def library_type(
     is_padded = _packs_integers(library_key) and _is_padded_tensor(dtype, record)
     if record.name in types_by_format and not is_padded:
         answer = types_by_format[record.name]
-        if not interpret_uint8_as_fp4x2:
-            _remember(dtype, library_key, answer)
+        if not interpret_uint8_as_fp4x2:  # The cache's key does not include this flag.
+            _cache_answer(dtype, library_key, answer)
         return answer
-    if default is not _RAISE:
+    if default is not _NO_DEFAULT:
         return default
     if is_padded:
         raise NoEquivalentError(padded_message(record))
-    raise NoEquivalentError(_no_equivalent(record, library_key))
+    raise NoEquivalentError(_no_equivalent_message(record, library_key))
 
 
 def padded_message(record: Format) -> str:
@@ -405,7 +418,7 @@ def register_library(
     and pass a function of that module which returns the mapping; it is called on first use.
     `package` is the name to show in the install command.
     """
-    global _registered
+    global _user_libraries
     if not isinstance(name, str) or not name.strip():
         raise ArgumentError(f"A library's name is a non-empty string, but got {name!r}.")
 
@@ -429,4 +442,4 @@ def register_library(
         if built_table is not None:
             _tables[key] = built_table
         LIBRARIES[key] = Library(name.strip(), build, module=module, package=package)
-        _registered += (key,)
+        _user_libraries += (key,)
