@@ -77,7 +77,8 @@ def _values_after_init(
 
 def _buffers_filled_by(survey: Survey, path: str, empty: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Returns the values of those `empty` buffers that initializing the module at `path` fills."""
-    # A buffer that is not initialized keeps its filler, and so differs between the two.
+    # The module is initialized twice, with its buffers preset to 0 and then to 1. A buffer that the
+    # initializer writes comes out equal. One that it leaves alone keeps the 0 or the 1.
     from_zeros = _values_after_init(survey, path, empty, filler=0)
     from_ones = _values_after_init(survey, path, empty, filler=1)
     return {

@@ -72,10 +72,11 @@ def _prepared_batches(
         return run(model, for_model(sample, model, device))
 
     all_batches = Batches(survey.model, samples, run_sample, across_ranks)
-    return all_batches.only(all_batches.share_of(samples))
+    samples_of_this_rank = all_batches.share_of(samples)
+    return all_batches.only(samples_of_this_rank)
 
 
-def _calibration(survey: Survey, batches: Batches, smooth: bool) -> Calibration:
+def _whole_model_calibration(survey: Survey, batches: Batches, smooth: bool) -> Calibration:
     """Returns a calibration whose one stage is the whole model, which it leaves unchanged.
 
     A stage is the modules whose weights are in memory together. Raises if a weight is meta, on disk
@@ -88,7 +89,8 @@ def _calibration(survey: Survey, batches: Batches, smooth: bool) -> Calibration:
     model_bytes = survey.other_bytes + sum(entry.held_bytes for entry in survey.layers.values())
     spare_bytes = max(MIN_SPARE_BYTES, _SPARE_SHARE * model_bytes)
     whole_model = Stage("the model", Runner(survey, batches), survey.modules, spare_bytes)
-    return Calibration((stage for stage in [whole_model]), smooth)
+    stages = (stage for stage in [whole_model])  # A generator, because the driver closes it.
+    return Calibration(stages, smooth)
 
 
 def convert(
@@ -138,10 +140,10 @@ def convert(
     if calibration is not None:
         data = CalibrationData(calibration, samples, length, processor)
         rank_batches = _prepared_batches(survey, data, run, across_ranks, is_pipeline)
-        staged_calibration = _calibration(survey, rank_batches, bool(smooth))
+        staged_calibration = _whole_model_calibration(survey, rank_batches, bool(smooth))
     elif batches is not None:
         rank_batches = Batches(module, batches, run, across_ranks)
-        staged_calibration = _calibration(survey, rank_batches, bool(smooth))
+        staged_calibration = _whole_model_calibration(survey, rank_batches, bool(smooth))
     # This calibrates if there is data, converts the weights, and puts them back into the model.
     drive(ModelSource(survey), plan, ModelSink(survey), staged_calibration)
     return model
@@ -149,6 +151,9 @@ def convert(
 
 def restore(model: ModelOrPipeline) -> ModelOrPipeline:
     """Makes the layers ordinary again, holding the dequantized weights, and returns the model."""
-    survey = Survey(pipelines.as_module(model, parts=pipelines.modules_of(model) or None))
+    # Every part of a diffusers pipeline is restored. A model has no parts, and so gives None.
+    all_parts = pipelines.modules_of(model) or None
+    survey = Survey(pipelines.as_module(model, parts=all_parts))
+    # The plan is empty, and the sink restores each converted layer that a plan does not name.
     drive(ModelSource(survey), Plan(layers={}), ModelSink(survey, restores=True))
     return model

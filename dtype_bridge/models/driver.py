@@ -30,7 +30,7 @@ from dtype_bridge.plumbing.tables import titles
 from dtype_bridge.tensors.schemes import can_be_static
 
 _LOG = logging.getLogger("dtype_bridge")
-_ANY_RANGE = 0.0, 1.0
+_DUMMY_RANGE = 0.0, 1.0
 _NOTHING_TO_SMOOTH = "Nothing was smoothed: no norm or layer feeds only linear layers."
 
 
@@ -52,7 +52,7 @@ class StageResults(Protocol):
     def __setitem__(self, stage: str, result: tuple[Any, ...], /) -> None: ...
 
 
-def _in_memory(job: str) -> contextlib.AbstractContextManager[StageResults]:
+def _results_in_memory(job: str) -> contextlib.AbstractContextManager[StageResults]:
     """Returns an empty place for the stages' results, which no later run can resume from."""
     return contextlib.nullcontext(dict[str, tuple[Any, ...]]())
 
@@ -62,7 +62,7 @@ class Calibration(NamedTuple):
     smooth: bool
     fixed: Collection[str] = ()  # The parameters whose new values the sink could not take.
     # From a description of what is done, to the place for its results.
-    results: Callable[[str], contextlib.AbstractContextManager[StageResults]] = _in_memory
+    results: Callable[[str], contextlib.AbstractContextManager[StageResults]] = _results_in_memory
 
 
 class Outcome(NamedTuple):
@@ -91,16 +91,20 @@ class _CalibratedTensors(Mapping[str, Value]):
 
 
 def _needs_data(entry: LayerPlan) -> bool:
+    """Whether calibration has work on this layer: GPTQ, or a static scale for its input."""
     return entry.is_quantized or can_be_static(entry.activations)
 
 
 def _as_if_calibrated(
     plan: Plan, layers: Mapping[str, LayerPlan]
 ) -> tuple[Plan, dict[str, LayerPlan]]:
-    """Returns the plan and its layers with dummy values for the ranges that calibration finds."""
+    """Returns the plan and its layers with dummy values for the ranges that calibration finds.
+
+    A sink can then tell, before calibration runs, which inputs and KV caches will have scales.
+    """
     caches = dict.fromkeys(plan.caches, CachePlan(key_amax=1.0, value_amax=1.0))
     static_layers = {
-        name: replace(entry, input_range=_ANY_RANGE)
+        name: replace(entry, input_range=_DUMMY_RANGE)
         for name, entry in layers.items()
         if can_be_static(entry.activations)
     }
@@ -108,7 +112,7 @@ def _as_if_calibrated(
 
 
 class _Findings:
-    """What the stages found, all together."""
+    """The results of all stages so far: calibrated layer plans, KV-cache ranges and new tensors."""
 
     def __init__(self, plan: Plan, layers: Mapping[str, LayerPlan], results: StageResults) -> None:
         # Both begin with what needs no data, and `add` puts in what a stage has reached.
@@ -123,7 +127,7 @@ class _Findings:
         self._planned = layers
 
     def add(self, stage: str, result: CalibratedStage) -> None:
-        """Takes in what one stage found."""
+        """Merges the result of the stage of this name into the findings."""
         for name in result.reached:  # The layers that some batch used.
             entry = self._planned[name]
             if name in result.input_ranges:  # Its input needed a range, for a static scale.
@@ -168,7 +172,8 @@ def _calibrate(
     with calibration.results(job_description) as results, contextlib.closing(calibration.stages):
         findings = _Findings(plan, layers, results)
         for stage in calibration.stages:
-            if stage.name not in results:
+            is_done_by_earlier_run = stage.name in results
+            if not is_done_by_earlier_run:
                 results[stage.name] = calibrated_stage(
                     stage, source, plan, layers, calibration.smooth, calibration.fixed
                 )

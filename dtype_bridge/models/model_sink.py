@@ -128,7 +128,7 @@ def _read_values(survey: Survey, targets: list[ModelTensor], loaded: Loaded) -> 
 
 
 class _Changes:
-    """Collects the arguments of `install`."""
+    """Collects what `install` is to put into the model: converted layers, and new tensor values."""
 
     def __init__(self, survey: Survey, conversion: Conversion) -> None:
         self._survey = survey
@@ -138,9 +138,11 @@ class _Changes:
         self.new_values: dict[nn.Module, dict[str, Tensor]] = defaultdict(dict)
 
     def weight_of(self, name: str) -> RoundedWeight:
+        """Returns the weight of this name in the plan: as it was added, or else converted now."""
         return self._ready[name] if name in self._ready else self._conversion.for_layer(name)
 
     def add_value(self, name: str, values: Tensor) -> None:
+        """Adds new values for an unquantized tensor, by its full name such as "norm.weight"."""
         path, _, leaf = name.rpartition(".")
         self.new_values[self._survey.modules[path]][leaf] = values
 
@@ -239,7 +241,7 @@ class ModelSink:
             if self._loaded is not None:
                 changes.add_loaded(self._loaded)
                 cache_scales |= self._loaded.cache_scales
-        # Restoring is for all the modules, which are the keys of `aliases`.
+        # Either every module is restored or none is. The keys of `aliases` are all the modules.
         restored: Collection[nn.Module] = self._survey.aliases if self._restores else ()
         # Loading does all its reading above, so Ctrl-C can wait for the rest.
         with uninterrupted() if self._loaded else contextlib.nullcontext():

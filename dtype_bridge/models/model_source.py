@@ -24,7 +24,7 @@ from dtype_bridge.models.static.replay import SCRIPT
 from dtype_bridge.models.subclasses import RECIPE_SETTINGS
 from dtype_bridge.plumbing.module_names import joined, shown
 from dtype_bridge.tensors.schemes import Scheme
-from dtype_bridge.tensors.views.shapes import with_scale_tiles
+from dtype_bridge.tensors.views.shapes import with_plain_scales
 
 
 class HeldTensor(NamedTuple):
@@ -48,6 +48,7 @@ def _meta_tensors(layer: nn.Module) -> dict[str, Tensor]:
 
 
 def converted_weights(module: nn.Module) -> list[str]:
+    """Returns the attribute names of the module's own converted weights, such as ["weight"]."""
     return list(layer_plans_of(module))
 
 
@@ -60,7 +61,7 @@ class ModelSource:
     """A model in memory, which may be converted, offloaded or sharded."""
 
     def __init__(self, survey: Survey, state: Mapping[str, Tensor] | None = None) -> None:
-        """What a `state` dict has is saved in place of the model's own tensors."""
+        """`state` is a state dict whose tensors are saved in place of the model's own."""
         self.survey = survey
         self._state = state or {}
 
@@ -86,7 +87,7 @@ class ModelSource:
         weight = held(module, attribute)
         value: Value
         if isinstance(weight, StoredWeight) and _has_ordinary_layout(weight.entry):
-            value = with_scale_tiles(weight.quantized(tensors), None)  # None unswizzles the scales.
+            value = with_plain_scales(weight.quantized(tensors))  # Plain is not swizzled.
         else:
             value = tensors.ordinary(attribute)  # What the unconverted module would hold.
         return value if experts == ALL_EXPERTS else value[experts]
@@ -126,7 +127,7 @@ class ModelSource:
         is_unreached = entry.is_static and not stored.input_names
         return HeldTensor(
             like=stored.quantized(_meta_tensors(tensor.module)).unswizzle(),
-            read=lambda: with_scale_tiles(stored.quantized(whole), None),  # None unswizzles.
+            read=lambda: with_plain_scales(stored.quantized(whole)),  # Plain is not swizzled.
             read_unquantized=functools.partial(whole.ordinary, tensor.attribute),
             activations=None if is_unreached else entry.activations,
             input_scales=stored.input_scales(whole),
@@ -143,6 +144,7 @@ class ModelSource:
         }
 
     def compute_dtypes(self) -> dict[str, torch.dtype]:
+        """Returns the `compute` dtype of each weight that has one, by names such as "fc.weight"."""
         return {
             joined(path, weight): entry.compute
             for path, module in self.survey.modules.items()
@@ -152,7 +154,8 @@ class ModelSource:
 
     def unsaved_features(self) -> list[str]:
         """Returns a warning for each kind of thing that a checkpoint cannot express."""
-        first_modules: dict[str, str] = {}  # By the warning, which names that module.
+        # A warning, with {} for a module's name -> the first module that it applies to.
+        first_modules: dict[str, str] = {}
         for name, module in self.survey.modules.items():
             for warning in _unsaved_in(module):
                 first_modules.setdefault(warning, name)

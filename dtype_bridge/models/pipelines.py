@@ -15,6 +15,7 @@ PartNames = Iterable[str] | str | None
 
 
 def is_pipeline(model: object) -> bool:
+    """Whether it is a diffusers pipeline. It goes by name, so diffusers need not be imported."""
     return any(cls.__name__ == "DiffusionPipeline" for cls in type(model).__mro__)
 
 
@@ -64,6 +65,8 @@ def run(pipeline: Any, users_run: Run, parts: nn.Module, batch: object) -> objec
 
     `parts` is the module that calibration passes to every run function, and is not used.
     """
-    if users_run is call and isinstance(batch, str | list):
+    is_default_run = users_run is call  # The user gave no `run` function.
+    is_prompt = isinstance(batch, str | list)  # One prompt, or several.
+    if is_default_run and is_prompt:
         return pipeline(batch)
     return users_run(pipeline, batch)

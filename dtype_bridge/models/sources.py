@@ -48,6 +48,7 @@ def memory_format_of(weight: Tensor | StoredWeight | None) -> torch.memory_forma
 
 
 def _weight_values(source: Source, layers: Mapping[str, LayerPlan], name: str) -> Tensor:
+    """Reads the weight that has this name in the plan, and returns its values in float32."""
     return dequantized(source.read(layers[name].tensor_name), torch.float32)
 
 
@@ -88,10 +89,12 @@ class Conversion:
     def quantized(
         self, name: str, experts: slice = ALL_EXPERTS, hessian: Tensor | None = None
     ) -> QuantizedTensor:
-        """Returns a layer's weight, or some of its experts. A Hessian has it rounded by GPTQ.
+        """Returns a layer's weight, or some of its experts, quantized to the plan's scheme.
 
-        What calibration has made is returned as it is. Stored codes that fit the new scheme are
-        kept, and anything else is rounded.
+        The first of these that applies gives the result:
+        1. Calibration has quantized the weight already.
+        2. The source has it quantized, its codes fit the new scheme, and there is no `hessian`.
+        3. Its values are rounded anew, by GPTQ if there is a `hessian`.
         """
         entry = self.layers[name]
         # Calibration stores tied weights once, under the name of the first of them.
@@ -119,7 +122,7 @@ class Conversion:
         return q._with(dtype=self.source.survey.layers[name].dtype)
 
     def outline(self, name: str) -> QuantizedTensor:
-        """Returns what `quantized` does, on the meta device."""
+        """Returns the quantized weight on the meta device, for its shapes. Nothing is read."""
         entry = self.layers[name]
         dtype = self.source.survey.layers[name].dtype
         return rounded(torch.empty(entry.shape, dtype=dtype, device="meta"), entry, shared=None)
@@ -152,7 +155,7 @@ class Conversion:
         return weight.device
 
     def for_layer(self, name: str) -> RoundedWeight:
-        """Returns all that a layer in memory needs of its weight.
+        """Returns a converted weight with its dtype, device, memory format and input scales.
 
         For a plain dtype, such as float16, it has no codes, and raises if the cast would overflow.
         """
@@ -171,4 +174,5 @@ class Conversion:
 
 
 def cache_scales_of(caches: Mapping[str, CachePlan]) -> dict[str, dict[str, Tensor]]:
+    """Returns the "k_scale" and "v_scale" of each attention, by its name in the model."""
     return {attention: scales_for(attention, cache) for attention, cache in caches.items()}

@@ -25,6 +25,7 @@ class Derived(nn.Module):
 
         peft makes an adapter by `type(layer)(...)`, and that has to be an ordinary layer.
         """
+        # `_base_of` is None for a class that `derived` did not make.
         if (args or kwargs) and _base_of(cls) is not None:
             return _original(cls)(*args, **kwargs)
         return super().__new__(cls)
@@ -35,6 +36,7 @@ class Derived(nn.Module):
         return {}
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """Pickles the module with a recipe for its class, which pickle could not import by name."""
         return _blank, _construction(type(self)), self.__getstate__()
 
 
@@ -44,7 +46,9 @@ _classes: dict[tuple[object, ...], type[nn.Module]] = {}
 def derived(role: type[Derived], base: type[nn.Module], *details: str) -> type[nn.Module]:
     """Returns the subclass of `base` that has this role. Each is made once.
 
-    `details` go to the role's `_dtype_bridge_members`, and other details give another subclass.
+    A role is a mixin. `derived(Converted, nn.Linear, "weight")` is a class with the bases Converted
+    and nn.Linear. `details`, here "weight", go to the role's `_dtype_bridge_members`, which gives
+    the class its attributes. Other details give another subclass.
     """
     origin = (role, base, *details)
     if origin not in _classes:
@@ -94,11 +98,14 @@ def _original(cls: type[nn.Module]) -> type[nn.Module]:
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
+    """Returns the module's class without what `derived` added: nn.Linear for a converted Linear."""
     return _original(type(module))
 
 
 def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
     """Changes the module's class, also for the offloading and sharding that wrap its forward."""
+    # Such a wrapper keeps the old class's bound forward, and would go on calling it. The slot is
+    # where it keeps it, or None if there is no wrapper that we know.
     slot = innermost_slot(module)
     module.__class__ = cls
     if slot is not None:
@@ -106,7 +113,7 @@ def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
 
 
 def revert(module: Derived) -> None:
-    """Takes the module's latest role away."""
+    """Gives the module back the class that it had before the latest mixin was added."""
     _, base, *_ = module._dtype_bridge_origin
     set_class(module, base)
 
