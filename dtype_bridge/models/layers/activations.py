@@ -50,7 +50,8 @@ def compute_and_output_dtypes(entry: LayerPlan, x: Tensor) -> tuple[torch.dtype,
     autocast = autocast_dtype(x)
     if autocast is not None:
         return autocast, autocast
-    return entry.compute or x.dtype, x.dtype
+    compute_dtype = entry.compute or x.dtype
+    return compute_dtype, x.dtype
 
 
 def input_axis(scheme: Scheme, spatial: int) -> Axis:
@@ -75,7 +76,10 @@ def input_format(entry: LayerPlan) -> InputFormat:
 
 
 def rotated(x: Tensor, size: int | None, axis: int = -1) -> Tensor:
-    """Returns `x` after a layer's rotation, if it has one. Rotating again undoes it."""
+    """Returns `x` after a Hadamard transform of this size, or unchanged if `size` is None.
+
+    Rotating again undoes it.
+    """
     return x if size is None else hadamard(x, size, axis)
 
 

@@ -73,9 +73,9 @@ class ChangeMaker:
         self._layers = layers
         self._weight_of = weight_of
         self._new_values = new_values
-        # By the name of the first layer of each tie.
+        # One Tie for each set of layers that share a weight, by the plan's name of the first.
         self._ties = {entry.tied_to: Tie(is_shared=True) for entry in layers.values()}
-        self._shared: dict[Hashable, object] = {}
+        self._shared: dict[Hashable, object] = {}  # The results of `_made_once`.
 
     def _made_once(self, key: Hashable, make: Callable[[], _Shared]) -> _Shared:
         """Returns what `make` gave the first time that this key was asked for."""
@@ -84,11 +84,11 @@ class ChangeMaker:
         return self._shared[key]  # type: ignore[return-value]
 
     def _unquantized_value(self, layer: nn.Module, name: str, dtype: torch.dtype | None) -> Tensor:
-        """Returns the new value of a tensor that is not quantized. `dtype` is one to cast it to.
+        """Returns the new value of the layer's unquantized tensor `name`, such as "bias".
 
-        It is this rank's part, and layers that share the old tensor get the same new one. The
-        values are those in `_new_values`, such as a smoothed norm's, or else what the layer would
-        hold unconverted. `name` is the tensor's attribute, such as "bias".
+        The values are those in `_new_values`, such as a smoothed norm's, or else what the layer
+        would hold unconverted. They are cast to `dtype` unless that is None, and sharded as the old
+        tensor is. Layers that share the old tensor get the same new one.
         """
         given = self._new_values.get(layer, {}).get(name)
         mesh_and_placements = sharding.layout_of_weight(layer, name)
@@ -118,10 +118,11 @@ class ChangeMaker:
         quantized: QuantizedTensor,
         mesh_and_placements: Hashable,
     ) -> tuple[StoredWeight, dict[str, Tensor]]:
-        """Returns a weight's record with its tie, and this rank's part of its codes and scales.
+        """Takes `quantized` apart into the codes and scales that this rank is to hold, by name.
 
-        `name` is the weight's name in the plan. Tied layers that are sharded alike all get the
-        codes and scales that are made for the first of them.
+        It returns them after the weight's record, updated for any layers that share the weight.
+        Those all get the tensors that are made for the first of them, if they are sharded alike.
+        `name` is the weight's name in the plan.
         """
         first_name = name if stored.entry.tied_to is None else stored.entry.tied_to
         # A weight that no other layer holds is not in `_ties`, and keeps its own, unshared Tie.

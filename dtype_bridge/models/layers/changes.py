@@ -36,7 +36,7 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 
 
 class RoundedWeight(NamedTuple):
-    """What converting gives for one weight."""
+    """One converted weight, whole, before it is installed in its layer."""
 
     quantized: QuantizedTensor | None  # None for a plain dtype.
     dtype: torch.dtype  # That of the ordinary layer's weight.

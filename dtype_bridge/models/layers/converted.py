@@ -86,7 +86,7 @@ def _freeze_stored(layer: nn.Module) -> None:
             freeze(parameter)
 
 
-def _refuse_to_set(layer: nn.Module, name: str) -> None:
+def _refuse_if_quantized_weight(layer: nn.Module, name: str) -> None:
     """Raises if `name` is one of the layer's quantized weights."""
     stored = stored_weights(layer).get(name)
     if stored is not None and stored.entry.is_quantized:
@@ -102,7 +102,10 @@ class Converted(Derived, ModuleWithStorageHooks):
 
     @classmethod
     def _dtype_bridge_members(cls, base: type[nn.Module], *quantized: str) -> dict[str, Any]:
-        """Returns the attributes of the subclass of `base` that has these weights quantized."""
+        """Returns the class attributes for a converted subclass of `base`, such as nn.Linear.
+
+        `quantized` names the weights that are held as codes. Each becomes a read-only property.
+        """
         is_matrix = is_known_class(base) and listed_kind(base) in (LINEAR, TRANSPOSED_LINEAR)
         members: dict[str, Any] = {
             "__name__": f"Converted{base.__name__}",
@@ -119,7 +122,7 @@ class Converted(Derived, ModuleWithStorageHooks):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Sets an attribute, but refuses a quantized weight, and keeps stored tensors frozen."""
-        _refuse_to_set(self, name)
+        _refuse_if_quantized_weight(self, name)
         if isinstance(value, nn.Parameter) and name in parameters_of(self):
             # FSDP swaps Parameters by assignment. nn.Module would call `register_parameter`, which
             # would take FSDP's DTensors for a cut by tensor parallelism.
@@ -144,10 +147,11 @@ class Converted(Derived, ModuleWithStorageHooks):
             # A quantized weight is no Parameter, so only how it is cut is recorded.
             sharding.note_cut(self, name, param)
         else:
-            _refuse_to_set(self, name)
+            _refuse_if_quantized_weight(self, name)
             super().register_parameter(name, param)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickles the layer, and freezes its codes and scales, which come as plain Parameters."""
         super().__setstate__(state)
         if WEIGHTS not in state:  # The pickle is of an earlier version.
             migrations.upgrade_layer(self)
@@ -156,6 +160,7 @@ class Converted(Derived, ModuleWithStorageHooks):
     def _dtype_bridge_transform(self, function: moving.Transform, recurse: bool) -> None:
         """Applies `to`, `half` or their kin, which move the codes and scales but cast none."""
         super()._dtype_bridge_transform(moving.sparing_stored(self, function), recurse)
+        # The codes stay contiguous under `to(memory_format=...)`, so the records note the format.
         vars(self)[WEIGHTS] = {
             name: moving.with_memory_format(stored, function)
             for name, stored in self._dtype_bridge_weights.items()
@@ -194,10 +199,11 @@ class Converted(Derived, ModuleWithStorageHooks):
         return ", ".join(filter(None, parts))
 
     def _dtype_bridge_run(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Runs the layer the general way: by our stand-in, or else by its class's own forward.
+        """Runs any call that the fast path does not take.
 
-        An export to ONNX uses no stand-in. A quantized Linear or Conv1D has a form of its own
-        there, and any other layer runs its class's forward.
+        A class that we know, such as nn.Linear, has a stand-in: our replacement for its forward.
+        Any other class runs its own forward. An export to ONNX uses no stand-in. A quantized Linear
+        or Conv1D has a form of its own there, and any other layer runs its class's forward.
         """
         (stand_in,) = self._dtype_bridge_forward
         weights = self._dtype_bridge_weights

@@ -25,7 +25,7 @@ from dtype_bridge.models.layers.storage import StoredWeight
 from dtype_bridge.tensors.inputs import quantizer_for
 from dtype_bridge.tensors.leaves import from_leaves
 
-_PLAIN = Tensor, nn.Parameter, FrozenParameter
+_PLAIN_TENSOR_TYPES = Tensor, nn.Parameter, FrozenParameter
 _DIRECT_CALL = "_direct_call"  # Where a StoredWeight keeps its own.
 # The input, then the input's static scales, the weight's tensors and any bias -> the output.
 _Run = Callable[[list[Tensor]], list[Tensor]]
@@ -40,16 +40,17 @@ class _DirectCall(NamedTuple):
 
 
 def _direct_call_for(stored: StoredWeight) -> _DirectCall | None:
-    """Returns how a layer is called directly, or None if it always goes the general way.
+    """Returns what the fast path needs to know of a layer, or None if the layer can never take it.
 
-    That is so if its weight is unquantized or sharded, or if calibration never gave its input the
+    It cannot if its weight is unquantized or sharded, or if calibration never gave its input the
     static scales that the plan asks for.
     """
     entry = stored.entry
     lacks_scales = entry.is_static and not stored.input_names
+    # `names` are those of its codes and scales, and None for an unquantized weight.
     if stored.names is None or stored.sharding is not None or lacks_scales:
         return None
-    weight_names = [name for name in stored.names if name is not None]  # Of its codes and scales.
+    weight_names = [name for name in stored.names if name is not None]
     names = (*stored.static_names, *weight_names)
     schemes = entry.scheme, entry.activations
     layout = entry.shape, entry.in_axis, stored.axis, stored.order
@@ -65,8 +66,8 @@ def _first_run(
 ) -> tuple[_Run, list[Tensor]]:
     """Runs a call with all its checks, and returns a function that repeats it, and its results.
 
-    `tensors` are the input, its static scales, the weight's leaves and any bias. The function takes
-    such a list, with the same shapes, strides and dtypes.
+    `tensors` is [input, *its static scales, *the weight's codes and scales, any bias]. The function
+    takes such a list, with the same shapes, strides and dtypes.
     """
     entry = stored.entry
     x = tensors[0]
@@ -81,8 +82,9 @@ def _first_run(
     quantizer = quantizer_for(x, input_format(entry), is_static=bool(static_scales))
     quantize_input = quantizer.found  # It gives the codes, and the scales that are not static.
     codes_and_dynamic_scales = quantize_input(x, static_scales)
-    leaves = codes_and_dynamic_scales + tensors[1:]  # They take the place of x in the list.
-    # It takes just the input's leaves, from the front of the list.
+    # The operator takes the same list, but with these in the place of x.
+    leaves = codes_and_dynamic_scales + tensors[1:]
+    # `from_leaves` takes only the input's codes and scales, from the front of that list.
     quantized_x = from_leaves(quantizer.request.spec, iter(leaves))
     multiply, results = first_call(call_of(operator, quantized_x, weight, layer.bias), leaves)
 
@@ -101,7 +103,7 @@ def _can_be_prepared(tensors: list[Tensor]) -> bool:
 
 
 def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Tensor | None:
-    """Returns the output of a Linear or a Conv1D, or None if the call has to go the general way.
+    """The fast path of a Linear or a Conv1D. Returns its output, or None if it cannot run the call.
 
     The first call with given shapes, strides and dtypes is checked in full, and leaves a prepared
     run in the cache. Later calls only look that run up and call it.
@@ -115,7 +117,7 @@ def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Te
     if direct_call is None:
         return None
 
-    # Leave to the general way what a subclass, a tracer or autograd has to see.
+    # Leave to `forward.py` the calls that a tensor subclass, a tracer or autograd has to see.
     if type(x) is not Tensor or x.is_nested or compat.is_observed():
         return None
     if x.is_neg():  # It is a view whose negation is not yet in its memory.
@@ -138,7 +140,7 @@ def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Te
 
     # Look the prepared run up by their shapes, strides and dtypes, or else prepare it.
     is_cuda = x.is_cuda
-    signature = extension.signature(tensors, _PLAIN)  # None if one is of another class.
+    signature = extension.signature(tensors, _PLAIN_TENSOR_TYPES)  # None if one is of another type.
     # Those of torch's settings that the choice of a kernel depends on, such as TF32.
     gpu_settings = settings_key(LINEAR, is_cuda) if is_cuda else None
     run_key = direct_call.key, signature, gpu_settings

@@ -23,13 +23,16 @@ class Experts(Protocol):
     hidden_size: int  # Read from Llama 4's only.
 
 
-def _offsets(sorted_experts: Tensor, count: int) -> Tensor:
-    """Returns where the rows of each expert end, given the expert of each row."""
+def _expert_end_offsets(sorted_experts: Tensor, count: int) -> Tensor:
+    """Returns where the rows of each of `count` experts end, given the expert of each row.
+
+    With three experts, the rows [0, 0, 2] give [2, 2, 3].
+    """
     ids = torch.arange(count, dtype=sorted_experts.dtype, device=sorted_experts.device)
     return torch.searchsorted(sorted_experts, ids, right=True, out_int32=True)
 
 
-def _routed(
+def _run_top_k_experts(
     layer: Experts,
     multiply: Multiply,
     hidden_states: Tensor,
@@ -45,7 +48,7 @@ def _routed(
     token_count, top_k = top_k_index.shape
     # There is a row for each token and each of its choices, and the rows are sorted by expert.
     expert_of_row, order = top_k_index.reshape(-1).sort(stable=True)
-    offsets = _offsets(expert_of_row, layer.num_experts)
+    offsets = _expert_end_offsets(expert_of_row, layer.num_experts)
     x = hidden_states[order // top_k]  # Each row's token.
     if layer.has_gate:
         x = hf.apply_gate(layer, multiply("gate_up_proj", x, offsets))
@@ -60,20 +63,22 @@ def _routed(
     return weighted.sum(1).to(hidden_states.dtype)
 
 
-def _llama4(layer: Experts, multiply: Multiply, hidden_states: Tensor) -> Tensor:
+def _run_llama4_experts(layer: Experts, multiply: Multiply, hidden_states: Tensor) -> Tensor:
     """Returns each expert's outputs in Llama 4.
 
     Every expert is given every token, times a weight that is zero where it was not chosen. So
-    `hidden_states` and the result are [experts * tokens, hidden]. `multiply` is as in `_routed`.
+    `hidden_states` and the result are [experts * tokens, hidden]. `multiply(name, x, offsets)`
+    multiplies each expert's rows of x, which end at `offsets`, by its matrix in the stack `name`.
     """
     x = hidden_states.reshape(-1, layer.hidden_size)  # Expert 0's rows, then expert 1's, and so on.
     expert_count = layer.num_experts
     rows_per_expert = max(len(x) // expert_count, 1)
     expert_of_row = torch.arange(len(x), device=x.device) // rows_per_expert
     # Rows of zeros give zeros, so they are moved past the last expert, where nothing is computed.
-    target_of_row = torch.where((x != 0).any(1), expert_of_row, expert_count)
+    is_nonzero_row = (x != 0).any(1)
+    target_of_row = torch.where(is_nonzero_row, expert_of_row, expert_count)
     target_of_row, order = target_of_row.sort(stable=True)
-    offsets = _offsets(target_of_row, expert_count)
+    offsets = _expert_end_offsets(target_of_row, expert_count)
     gate, up = multiply("gate_up_proj", x[order], offsets).chunk(2, -1)
     sorted_outputs = multiply("down_proj", up * layer.act_fn(gate), offsets)
     return sorted_outputs[order.argsort()]  # The sort is undone.
@@ -82,14 +87,18 @@ def _llama4(layer: Experts, multiply: Multiply, hidden_states: Tensor) -> Tensor
 def run_experts(layer: Experts, multiply: Multiply, *args: Any, **kwargs: Any) -> Tensor:
     """Returns the output of a stack of experts, given the arguments of its forward."""
     if hasattr(layer, "has_gate"):  # All but Llama 4's have the attribute.
-        return _routed(layer, multiply, *args, **kwargs)
-    return _llama4(layer, multiply, *args, **kwargs)
+        return _run_top_k_experts(layer, multiply, *args, **kwargs)
+    return _run_llama4_experts(layer, multiply, *args, **kwargs)
 
 
 def product(
     layer: object, name: str, in_axis: int, x: Operand, w: Operand, offsets: Tensor
 ) -> Tensor:
-    """Multiplies each expert's rows of `x` with its matrix of `w`, and adds the layer's bias."""
+    """Multiplies each expert's rows of `x` with its matrix of `w`, and adds the layer's bias.
+
+    `w` is the layer's stack `name`, such as "down_proj", and `in_axis` is its axis of inputs: 2, or
+    1 if it is transposed. `offsets` says where each expert's rows end.
+    """
     bias = getattr(layer, f"{name}_bias", None)
     # grouped_linear takes a stack as [experts, outputs, inputs].
     return grouped_linear(x, w if in_axis == 2 else w.mT, offsets, bias)

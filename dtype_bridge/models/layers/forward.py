@@ -93,7 +93,7 @@ def _weight_operand(
     `is_compiled` says that the call is being traced. The codes and scales then stay the integers
     that the layer holds, so that the graph needs no nodes to view them in their own dtypes.
     """
-    if stored.names is None:  # It is in a plain dtype.
+    if stored.names is None:  # It has no codes: it was only cast, to float16, say.
         weight = tensors[stored.entry.weight]
         if stored.sharding is not None:
             weight = local(weight)
@@ -111,7 +111,7 @@ def _weight_operand(
 def _cut_matrix(
     stored: StoredWeight, tensors: Tensors, x: Tensor, in_axis: int
 ) -> CutMatrix | None:
-    """Returns how the weight is cut if the call is on DTensors, and None if it is on plain ones.
+    """Returns the weight's sharding if the input `x` is a DTensor, and None for a plain tensor.
 
     transformers calls a sharded layer on plain ones too, and adds up the ranks' results itself.
     Raises if only one of the input and the weight is a DTensor.
@@ -134,9 +134,10 @@ def _cut_matrix(
 def _product(
     bind: Bind, layer: nn.Module, weights: Weights, x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """Runs a linear layer or a convolution.
+    """The forward of a converted linear layer or convolution.
 
-    `bind` returns the input, padded if need be, and the operator with the layer's options in it.
+    `bind(layer, x, ...)` returns the input, padded if need be, and our operator with the layer's
+    options, such as its stride, filled in. `weights` has the record of the converted weight.
     """
     stored = weights["weight"]
     tensors = own_tensors(layer)
@@ -162,7 +163,7 @@ def _product(
     # A bias that is None, or that a parametrization computes, is not among the layer's tensors.
     bias = tensors["bias"] if "bias" in tensors else typing.cast(Tensor | None, layer.bias)
     if bias is not None and stored.names is None:
-        # The layer is in a plain dtype, and adds its bias in the dtype that it had before.
+        # With no `names` of codes, the layer was only cast. It adds its bias in its original dtype.
         bias = bias.to(tensors[stored.dtype_name].dtype)
 
     weight_cut = _cut_matrix(stored, tensors, x, stored.entry.in_axis)  # None unless on DTensors.
@@ -205,7 +206,7 @@ def _look_up(table: nn.Embedding, weights: Weights, indices: Tensor) -> Tensor:
     """Returns an embedding's rows. Where it can, it dequantizes only those asked for."""
     stored = weights["weight"]
     tensors = own_tensors(table)
-    if stored.names is None:  # It is in a plain dtype.
+    if stored.names is None:  # It has no codes: it was only cast, to float16, say.
         options = {"scale_grad_by_freq": table.scale_grad_by_freq, "sparse": table.sparse}
         rows = functional.embedding(indices, tensors["weight"], table.padding_idx, **options)
         return rows.to(tensors[stored.dtype_name].dtype)
@@ -241,7 +242,10 @@ def rounded_input(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Tensor:
 
 
 def stand_in_for(base: type[nn.Module]) -> StandIn | None:
-    """Returns what runs in place of the class's own forward, if we know what that computes."""
+    """Returns our replacement for the class's forward, or None if we do not know what it computes.
+
+    The replacement takes the layer, the records of its weights, and the forward's arguments.
+    """
     kind = listed_kind(base)  # Linear, convolution, embedding or Llama 4's experts, or else None.
     if not is_known_class(base):
         return None

@@ -8,7 +8,7 @@ from dtype_bridge._compat.distributed import is_dtensor
 
 
 class FrozenParameter(nn.Parameter):
-    """An ordinary Parameter that passes over a request for a gradient.
+    """A Parameter whose `requires_grad` stays False: setting it is silently ignored.
 
     `model.requires_grad_(True)` asks every Parameter for one, and torch raises on integers.
     """
@@ -29,11 +29,14 @@ class FrozenParameter(nn.Parameter):
 
 
 def _stay_frozen(requires_grad: bool = True) -> None:
-    pass
+    """Does nothing. It takes the place of a DTensor's `requires_grad_`."""
 
 
 def freeze(parameter: nn.Parameter) -> None:
-    """Freezes in place a Parameter that torch has made, as it does when it loads or shards one."""
+    """Makes a Parameter ignore `requires_grad_(True)` from now on, and keeps it the same object.
+
+    torch makes new Parameters when it loads or shards a layer, and those have to be frozen again.
+    """
     if type(parameter) is nn.Parameter:
         parameter.requires_grad_(False)
         parameter.__class__ = FrozenParameter

@@ -42,8 +42,10 @@ from dtype_bridge.plumbing.progress import progress
 
 def _class_after(layer: nn.Module, change: LayerChange) -> type[nn.Module] | None:
     """Returns the class that the layer is to have, or None if it keeps its own."""
-    if not change.weights:  # It ends up unconverted, so it gets its class back if it was converted.
-        return original_class(layer) if stored_weights(layer) else None
+    if not change.weights:  # It ends up unconverted.
+        was_converted = bool(stored_weights(layer))
+        return original_class(layer) if was_converted else None
+    # `names` are those of a weight's codes and scales. A weight that is only cast has None.
     quantized_names = sorted(name for name, stored in change.weights.items() if stored.names)
     return derived(Converted, original_class(layer), *quantized_names)
 
@@ -124,11 +126,13 @@ class _Installation:
         return _Prepared(change._replace(tensors=staged.placeholders), staged)
 
     def _try_layers(self, advance: Callable[[], None]) -> None:
-        """Works out each change that can fail, and keeps some results for `change_layers`.
+        """Does a dry run of each change that can fail, so that it raises before the model changes.
 
-        It keeps those that take no memory: of layers that are offloaded to disk. It keeps those of
-        meta layers, which have no old weight to free first. Of the rest, it keeps as many as fit in
-        the bytes of the model's largest weight.
+        To keep every result would hold a second copy of the model. So `change_layers` computes them
+        again, except for these, which go into `_kept`:
+        - Layers that are offloaded to disk, whose results take no memory.
+        - Meta layers, which have no old weight to free first.
+        - The first of the others, as many as fit in the bytes of the model's largest weight.
 
         `advance` moves the progress bar on by one layer.
         """

@@ -60,10 +60,12 @@ class Kind(NamedTuple):
 
 
 def _linear(layer: nn.Module, x: Tensor) -> Bound:
+    """Returns the input and the operator of an nn.Linear, which has no options to fill in."""
     return x, linear
 
 
 def _matmul(layer: nn.Module, x: Tensor) -> Bound:
+    """Returns the input and the operator of a Conv1D, whose weight is [inputs, outputs]."""
     return x, matmul
 
 
@@ -109,20 +111,20 @@ _KINDS: dict[type | str, Kind] = {
 }
 
 
-def _listed(cls: type) -> Kind | None:
-    """Returns the kind that is listed for this very class, or None. Its bases do not count."""
+def _kind_of_exact_class(cls: type) -> Kind | None:
+    """Returns the kind that `_KINDS` has for this very class, or None. Its bases do not count."""
     return _KINDS.get(cls) or _KINDS.get(f"{cls.__module__}.{cls.__qualname__}")
 
 
-def _listed_base(cls: type) -> type | None:
-    """Returns the class or its nearest base that is listed, or None if none is."""
-    return next((base for base in cls.__mro__ if _listed(base)), None)
+def _nearest_class_with_kind(cls: type) -> type | None:
+    """Returns the class, or its nearest base, that is in `_KINDS`, or None if none is."""
+    return next((base for base in cls.__mro__ if _kind_of_exact_class(base)), None)
 
 
 def listed_kind(cls: type) -> Kind | None:
     """Returns the kind of the class, or of its nearest base that has one."""
-    base = _listed_base(cls)
-    return None if base is None else _listed(base)
+    base = _nearest_class_with_kind(cls)
+    return None if base is None else _kind_of_exact_class(base)
 
 
 def kind_of(layer: nn.Module) -> Kind | None:
@@ -177,7 +179,7 @@ def is_known_class(cls: type[nn.Module]) -> bool:
     if is_registered_by_user:
         return False
     # A subclass counts only if it overrides none of the methods that compute, such as `forward`.
-    base = _listed_base(cls)
+    base = _nearest_class_with_kind(cls)
     return all(getattr(cls, name, None) is getattr(base, name, None) for name in COMPUTING_METHODS)
 
 

@@ -42,6 +42,7 @@ class CacheScales(ModuleWithStorageHooks):
         return own_tensors(self)
 
     def _dtype_bridge_transform(self, function: Transform, recurse: bool) -> None:
+        """Applies `to`, `half` or their kin, which move the scales but do not cast them."""
         super()._dtype_bridge_transform(lambda scale: moved_only(scale, function), recurse)
 
 
@@ -50,7 +51,11 @@ class QuantizingCache:
 
 
 class _InterceptedCache:
-    """Stands in for a call's cache, or for its lack of one, and sees the keys and values first."""
+    """Wraps a transformers cache, and passes keys and values through `intercept` on their way in.
+
+    `cache` is None for a call that has none. The attention then still calls `update` on this
+    object, so that its keys and values are intercepted too.
+    """
 
     def __init__(self, cache: Any, intercept: Intercept) -> None:
         self.cache = cache
@@ -72,7 +77,10 @@ class _InterceptedCache:
 def intercepted(
     attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], intercept: Intercept
 ) -> Arguments:
-    """Returns an attention's arguments with a cache that passes its inputs through `intercept`."""
+    """Returns the `args` and `kwargs` of an attention's forward, with its KV cache wrapped.
+
+    The wrapper calls `intercept(keys, values)`, and caches what that returns.
+    """
     keyword, position = hf.cache_argument(type(attention))
     if position < len(args):  # The cache was given by position.
         cache = _InterceptedCache(args[position], intercept)
@@ -99,9 +107,10 @@ def _rounded(x: Tensor, scale: Tensor) -> Tensor:
 def round_keys_and_values(
     attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments:
-    """Returns an attention's arguments with a cache that rounds. Pickles name this hook.
+    """The forward pre-hook that wraps an attention's cache, to round keys and values to FP8.
 
-    They are unchanged if the cache is one that rounds by itself.
+    It returns the new arguments, which are unchanged if the cache rounds by itself. Pickles name
+    this function.
     """
     possible_caches = [*args, *[kwargs.get(name) for name in hf.CACHE_KEYWORDS]]
     if any([isinstance(cache, QuantizingCache) for cache in possible_caches]):
@@ -132,7 +141,7 @@ def scales_for(name: str, cache: CachePlan) -> dict[str, Tensor]:
 
 
 def scales_of(attention: nn.Module) -> dict[str, Tensor]:
-    """Returns the scales that an attention applies, if its cache is quantized."""
+    """Returns an attention's "k_scale" and "v_scale", or {} if its cache is not quantized."""
     stored = children_of(attention).get(KV_CACHE)
     return stored.forward() if isinstance(stored, CacheScales) else {}
 

@@ -39,7 +39,7 @@ class LazyWeight(TensorWithoutMemory):
 
     _outline: Tensor  # A meta tensor with the same layout.
     _decode: Callable[[], Tensor]
-    _is_the_weight: bool  # And no view of it.
+    _is_the_weight: bool  # True for a quantized weight itself, and False for a view or a cast.
 
     @classmethod
     def of(
@@ -49,7 +49,11 @@ class LazyWeight(TensorWithoutMemory):
         decode: Callable[[], Tensor],
         is_the_weight: bool = False,
     ) -> Self:
-        """Returns a tensor with the layout of `outline`, whose values `decode` will give."""
+        """Returns a tensor with the layout of the meta tensor `outline`, and no memory yet.
+
+        `decode` gives its values at their first use. `is_the_weight` is True for a layer's
+        quantized weight itself, and False for a view or a cast.
+        """
         weight = cls.shaped_like(outline, device)
         vars(weight).update(_outline=outline, _decode=decode, _is_the_weight=is_the_weight)
         # The weight itself passes for a Parameter, and for one that transformers has initialized.
@@ -112,6 +116,7 @@ class LazyWeight(TensorWithoutMemory):
         return super().requires_grad_(requires_grad)
 
     def __setattr__(self, name: str, value: object) -> None:
+        """Sends `weight.requires_grad = ...` through the check in `requires_grad_`."""
         if name == "requires_grad":
             self.requires_grad_(bool(value))
         else:
@@ -163,6 +168,8 @@ def traced_copy(values: Tensor) -> Tensor:
 
 
 class _LazyCast(torch.autograd.Function):
+    """A differentiable `parameter.to(dtype)` that copies nothing until its values are used."""
+
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, dtype: torch.dtype) -> Tensor:
         values = parameter.detach()
@@ -175,7 +182,11 @@ class _LazyCast(torch.autograd.Function):
 
 
 def lazily_cast(parameter: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns a read-only copy in another dtype, which passes its gradient on."""
+    """Returns a read-only copy in another dtype, which passes its gradient on.
+
+    The copy is made at its first use, so reading only its dtype or shape costs no memory. Under a
+    tracer, or for anything but a plain Parameter, it is an ordinary cast that is made at once.
+    """
     if is_traced() or type(parameter) is not nn.Parameter:
         return traced_copy(parameter.to(dtype))
     return _LazyCast.apply(parameter, dtype)

@@ -44,7 +44,7 @@ _SCHEME = "scheme"  # The key of the scheme's fields in a state dict, as the byt
 
 
 class _Upgraded(NamedTuple):
-    """What the first of the tied layers that shared a child has made of it."""
+    """The result of upgrading an old child, kept for the other tied layers that share it."""
 
     stored: StoredWeight
     codes: dict[str, Tensor]
@@ -52,7 +52,7 @@ class _Upgraded(NamedTuple):
 
 
 class OldChild(nn.Module):
-    """What such a child is unpickled as."""
+    """The class that an old child module, such as `stored_weight`, gets when it is unpickled."""
 
     dtype: torch.dtype
     trainable: bool
@@ -68,9 +68,10 @@ class OldChild(nn.Module):
 
 
 class Folded(Derived):
-    """The role of a folded norm in a pickle. The norm sheds it as it is loaded."""
+    """The mixin that old pickles have on a batch norm that was folded into a weight."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Loads the norm as an ordinary one, without the mixin and the attributes that it added."""
         for name in "_step", "_dtype_bridge_step":
             state.pop(name, None)
         super().__setstate__(state)
@@ -78,7 +79,10 @@ class Folded(Derived):
 
 
 def old_save_guard(model: nn.Module) -> QuantizedSave:
-    """Returns what replaces a pickle's save guard, and adds the model's count of parameters."""
+    """Returns today's override of `save_pretrained`. Old pickles call this as `SaveGuard(model)`.
+
+    It also gives the model today's override of `num_parameters`, if its class has that method.
+    """
     if hasattr(type(model), ParameterCount.needs):
         vars(model)[ParameterCount.name] = ParameterCount(model)
     return QuantizedSave(model)
@@ -96,7 +100,7 @@ def _child_names(weight: str) -> tuple[str, str]:
 def _weight_from_child(
     entry: LayerPlan, tensors: Mapping[str, Tensor], axis: Axis, dtype: torch.dtype
 ) -> QuantizedTensor:
-    """Returns the weight that a child's tensors make. It raises if they are of another plan.
+    """Builds a quantized weight from an old child's tensors. It raises if they are of another plan.
 
     `entry` is the weight's plan, and `tensors` are the old child's, by name. `axis` is the axis or
     axes along which it was quantized, and `dtype` is what it dequantizes to.
@@ -125,7 +129,9 @@ def _weight_from_child(
     )
 
 
-def _unfolded(q: QuantizedTensor, gain: Tensor | None, entry: LayerPlan) -> QuantizedTensor:
+def _without_norm_gain(
+    q: QuantizedTensor, gain: Tensor | None, entry: LayerPlan
+) -> QuantizedTensor:
     """Returns the weight as it was before a batch norm's `gain` was multiplied into it.
 
     It is quantized anew, which gives the same codes if each channel has its own scale. A channel
@@ -157,11 +163,15 @@ def _pickled_weight(
     input_child: OldChild | None,
     gain: Tensor | None,
 ) -> RoundedWeight:
-    """Returns what the children of an unpickled layer hold for one weight."""
+    """Returns one weight of an old pickled layer, in the form that converting gives today.
+
+    `child` has its dtype and any codes and scales, and `input_child` any static scales of its
+    input. `gain` is that of a batch norm that was folded into the weight, and is divided out.
+    """
     q = None
     if entry.is_quantized:
         folded = _weight_from_child(entry, own_tensors(child), child.axis, child.dtype)
-        q = _unfolded(folded, gain, entry)
+        q = _without_norm_gain(folded, gain, entry)
     return RoundedWeight(
         q,
         child.dtype,
@@ -262,7 +272,7 @@ def _upgraded_tensors(
         q = _weight_from_child(entry, weight_tensors, stored.axis, torch.float32)
     except (KeyError, IndexError, ArgumentError):  # Their names, ranks or shapes do not fit.
         return None
-    return tensors | stored.held_tensors(_unfolded(q, gain, entry))
+    return tensors | stored.held_tensors(_without_norm_gain(q, gain, entry))
 
 
 def _summary_of_children(

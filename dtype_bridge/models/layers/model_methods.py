@@ -27,9 +27,12 @@ def _holds_quantized_weights(model: nn.Module) -> bool:
 
 
 class ModelMethod:
-    """Stands in for one model's method. It holds the model weakly, so that `del` frees it."""
+    """A callable that is set on a model instance, where it hides one method of the model's class.
 
-    name: ClassVar[str]
+    It holds the model weakly, so that `del` frees the model.
+    """
+
+    name: ClassVar[str]  # Of the method that it hides.
     needs: ClassVar[str]  # It is for the models whose class has this attribute.
 
     def __init__(self, model: nn.Module) -> None:
@@ -68,7 +71,10 @@ class QuantizedSave(ModelMethod):
     name = needs = "save_pretrained"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Saves a quantized checkpoint, or calls the model's own method if that is not wanted."""
+        """Saves a transformers or diffusers model with quantized weights as a quantized checkpoint.
+
+        Any other model, and one that saves only its adapters, uses its own `save_pretrained`.
+        """
         saves_codes = _holds_quantized_weights(self.model) and not _saves_only_adapters(self.model)
         if not (saves_codes and _is_library_model(self.model)):
             return self.call_original(*args, **kwargs)
@@ -89,7 +95,10 @@ def _count_stored_elements(model: nn.Module) -> int:
 
 
 def _count_quantized_values(model: nn.Module, exclude_embeddings: bool) -> int:
-    """Returns the number of values in the quantized weights. Of tied ones, the first counts."""
+    """Returns the number of values in the quantized weights. A tied weight is counted once.
+
+    It counts as 0 with `exclude_embeddings` if the first layer that holds it is an embedding.
+    """
     size_by_tie: dict[int, int] = {}  # By the id of the Tie, which tied weights share.
     for layer in model.modules():
         is_excluded = exclude_embeddings and isinstance(layer, nn.Embedding)
@@ -159,7 +168,10 @@ class WeightLookup(ModelMethod):
     needs = "load_lora_adapter"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Returns the state dict, with the lookup unless it is a part of another one."""
+        """Returns the model's state dict, in which `state["fc.weight"]` works even if quantized.
+
+        When torch calls this to fill a parent's state dict, the result is left as it is.
+        """
         state = self.call_original(*args, **kwargs)
         is_part_of_another = args or kwargs.keys() & {"destination", "prefix"}
         if is_part_of_another:
@@ -173,7 +185,10 @@ class WeightLookup(ModelMethod):
 def read_unset_tensors(
     model: nn.Module, state: dict[str, Any], prefix: str, metadata: object
 ) -> None:
-    """Keeps uninitialised memory out of a state dict. Pickles name this hook."""
+    """The state dict hook that reads from disk the parameters that diffusers has offloaded there.
+
+    The model's own Parameters hold uninitialized memory then. Pickles name this function.
+    """
     for name, values in unset_tensors(model):
         if prefix + name in state:
             state[prefix + name] = values

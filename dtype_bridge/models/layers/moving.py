@@ -13,7 +13,7 @@ from dtype_bridge.models.layers.storage import StoredWeight, name_of_format, sto
 Transform = Callable[[Tensor], Tensor]
 
 
-def _in_own_layout(tensor: Tensor, transform: Transform) -> Tensor:
+def _transformed_in_same_layout(tensor: Tensor, transform: Transform) -> Tensor:
     """Transforms a tensor and keeps it contiguous, even under `to(memory_format=channels_last)`.
 
     The transform is given a flat view, which has no memory format to change.
@@ -27,9 +27,10 @@ def _in_own_layout(tensor: Tensor, transform: Transform) -> Tensor:
 def moved_only(tensor: Tensor, transform: Transform) -> Tensor:
     """Returns the tensor on the device that the transform chooses, in its own dtype and layout.
 
-    Most casts leave integers alone, but `Module.type` does not, so its result is discarded.
+    `transform` is the function that `to` or `half` applies to each of a module's tensors. If it
+    changes the dtype, as `Module.type` does even for integers, only its result's device is used.
     """
-    result = _in_own_layout(tensor, transform)
+    result = _transformed_in_same_layout(tensor, transform)
     return result if result.dtype == tensor.dtype else tensor.detach().to(result.device)
 
 
@@ -52,7 +53,7 @@ def sparing_stored(layer: nn.Module, transform: Transform) -> Transform:
     `transform` is the function that `to` or `half` applies to each of a module's tensors.
     """
     tensors = own_tensors(layer)
-    treatments = {}  # By the id of each stored tensor.
+    treatments = {}  # The id of a stored tensor -> the function that applies `transform` to it.
     for stored in stored_weights(layer).values():
         # Tied layers stay tied if their tensors move in place. Sharded ones are not moved so.
         is_unsharded = not is_dtensor(tensors[stored.dtype_name])
@@ -60,7 +61,7 @@ def sparing_stored(layer: nn.Module, transform: Transform) -> Transform:
         for name in stored.tensor_names:
             treatments[id(tensors[name])] = _moved_in_place if keeps_tie else moved_only
         # The dtype tensor alone is cast, so that it follows the dtype of the model.
-        treatments[id(tensors[stored.dtype_name])] = _in_own_layout
+        treatments[id(tensors[stored.dtype_name])] = _transformed_in_same_layout
 
     def spare(tensor: Tensor) -> Tensor:
         treat = treatments.get(id(tensor))
@@ -70,7 +71,11 @@ def sparing_stored(layer: nn.Module, transform: Transform) -> Transform:
 
 
 def with_memory_format(stored: StoredWeight, transform: Transform) -> StoredWeight:
-    """Returns the record with the memory format that the transform gives a sample tensor."""
+    """Returns the weight's record with the memory format that it has after `transform`.
+
+    `transform` is the opaque function that `to` applies to each tensor. It is tried on a small
+    sample, to find out whether it asks for a format such as channels-last.
+    """
     if len(stored.shape) not in (4, 5):  # Only these ranks have a channels-last format.
         return stored
     old_format = getattr(torch, stored.memory_format)

@@ -38,7 +38,7 @@ def _integer_values(stored: QuantizedTensor) -> Tensor:
     return values
 
 
-def _integers_in(stored: QuantizedTensor, scheme: Scheme) -> QuantizedTensor | None:
+def _in_other_integer_type(stored: QuantizedTensor, scheme: Scheme) -> QuantizedTensor | None:
     """Returns the same integers and scales in another integer type, as from uint4 to int4.
 
     Any zero point is subtracted from the integers. Returns None if they then do not fit the type.
@@ -116,17 +116,20 @@ def _mxfp4_in_nvfp4(
 def repacked(
     stored: QuantizedTensor, entry: LayerPlan, shared: Range | None = None
 ) -> QuantizedTensor | None:
-    """Returns a matrix or a stack in its entry's scheme with the same values, or else None.
+    """Moves a quantized weight to `entry.scheme` without rounding it again, or else returns None.
 
-    The schemes must be equal, or MXFP4 and NVFP4, or integers with the same groups. `shared` is the
-    range of the layer's group, all of which is in MXFP4. None means that the weight has to be
-    rounded anew. A convolution's weight and a meta tensor always give None, and so does an entry
-    with a rotation or a scale rule.
+    That works if the schemes are equal, or MXFP4 and NVFP4, or integers with the same groups.
+    `shared` is the least and the greatest weight of the layers that share this one's global scale,
+    all of which are in MXFP4, or None if it shares none.
     """
     scheme = entry.scheme
     assert isinstance(scheme, Scheme)
     is_matrix = stored.ndim - entry.batch_dims == 2
-    if not is_matrix or entry.rotate or entry.scale_rule or stored.data.is_meta:
+    if not is_matrix:  # It is neither a matrix nor a stack of them, as in a convolution.
+        return None
+    if entry.rotate or entry.scale_rule:  # The plan asks for other codes or scales.
+        return None
+    if stored.data.is_meta:
         return None
     if keeps_mxfp4_codes(entry, stored):
         return _mxfp4_in_nvfp4(stored, entry, shared)
@@ -140,6 +143,6 @@ def repacked(
         return None
     has_inputs_last = entry.in_axis % stored.ndim == stored.ndim - 1
     if has_inputs_last:
-        return _integers_in(stored, scheme)
-    transposed = _integers_in(stored.mT, scheme)  # It needs the blocks along the last axis.
+        return _in_other_integer_type(stored, scheme)
+    transposed = _in_other_integer_type(stored.mT, scheme)  # It needs blocks along the last axis.
     return None if transposed is None else transposed.mT

@@ -32,8 +32,12 @@ def extremes(values: Tensor, dtype: Target | None = None, what: str = "weights")
     return low, high
 
 
-def _as_held(values: Tensor, entry: LayerPlan) -> Tensor:
-    """Returns a weight, or some experts, rotated or split into groups as it is to be quantized."""
+def _rotated_or_grouped(values: Tensor, entry: LayerPlan) -> Tensor:
+    """Returns a weight, or some experts, in the form that is quantized. Most are unchanged.
+
+    A rotated layer's gets its Hadamard transform. A grouped transposed convolution with a scale for
+    each row gets its groups split off as a first axis.
+    """
     if entry.rotate is not None:
         return rotated(values.float(), entry.rotate, entry.in_axis).contiguous()
     return values.reshape(entry.held_shape) if entry.held_groups > 1 else values
@@ -78,8 +82,9 @@ class SharedRanges:
         spans = []
         for member in self._members[group]:
             with naming(shown(member)):  # An error then starts with the layer's name.
+                entry = self._layers[member]
                 # The weight is given no name, so that it is freed before the next is read.
-                spans.append(extremes(_as_held(self._values(member), self._layers[member])))
+                spans.append(extremes(_rotated_or_grouped(self._values(member), entry)))
         lows, highs = zip(*spans, strict=True)
         return min(lows), max(highs)
 
@@ -104,7 +109,9 @@ def _shared_scale_arguments(
 ) -> dict[str, Any]:
     """Returns the keywords of `quantize` that fix a shared scale, such as NVFP4's `global_scale`.
 
-    There are none if `shared` is None. `rule` is the weight's scale rule.
+    `shared` is the least and the greatest weight of the layers that share it. If that is None,
+    there are no keywords. `rule` is the weight's scale rule. `headroom` enlarges a global scale, so
+    that GPTQ can raise the block scales under it.
     """
     if shared is None:
         return {}
@@ -135,7 +142,7 @@ def rounded(
     assert isinstance(scheme, Scheme)
     extremes(values)  # Refuses NaN and infinity.
     scale_arguments = _shared_scale_arguments(scheme, rule, shared, headroom)
-    held_values = _as_held(values, entry)  # Rotated or split into groups, if the entry says so.
+    held_values = _rotated_or_grouped(values, entry)  # Unchanged unless the entry asks for either.
     if hessian is not None:
         if entry.held_groups > 1:  # A grouped transposed convolution.
             return _gptq_by_group(held_values, entry, hessian)

@@ -54,7 +54,7 @@ def _output_dtensor(y: Tensor, weight: CutMatrix) -> "DTensor":
     return assembled_dtensor(y, weight.mesh, placements, shape)
 
 
-def _own_input(x: "DTensor", weight: CutMatrix) -> Tensor:
+def _local_input(x: "DTensor", weight: CutMatrix) -> Tensor:
     """Returns the part of `x` that this rank multiplies with its part of the weight."""
     from torch.distributed.tensor import Partial
 
@@ -84,7 +84,7 @@ def sharded_product(
     `x` is [..., inputs]. If the weight is cut along its inputs, so is `x`, and the output is a
     partial sum. Otherwise each rank multiplies the whole of `x`.
     """
-    own_input = _own_input(x, weight)
+    own_input = _local_input(x, weight)
     if bias is None:
         return _output_dtensor(multiply(own_input, None), weight)
     is_partial_sum = weight.in_axis in [axis_cut_by(each) for each in weight.placements]

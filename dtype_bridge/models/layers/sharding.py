@@ -82,7 +82,7 @@ def _block_sizes(entry: LayerPlan) -> list[int]:
     return block_extents(entry.shape, scheme, axis, entry.batch_dims)
 
 
-def _unit_along(entry: LayerPlan, axis: int) -> int:
+def _indivisible_size_along(entry: LayerPlan, axis: int) -> int:
     """Returns how many values along this axis have to stay on one rank.
 
     No cut may split a block of the weight or of the input, a packed byte, or a rotation.
@@ -102,7 +102,10 @@ def _unit_along(entry: LayerPlan, axis: int) -> int:
 
 
 def _tile_size_along(entry: LayerPlan, axis: int) -> int:
-    """Returns how many of the weight's values along this axis have their scales in one tile."""
+    """Returns how many of the weight's values along this axis have their scales in one tile.
+
+    A tile is 128 x 4 swizzled scales. In NVFP4 it covers 128 outputs, and 4 x 16 = 64 inputs.
+    """
     if axis == entry.in_axis:
         return TILE_COLUMNS * _block_sizes(entry)[axis]
     return TILE_ROWS
@@ -126,7 +129,7 @@ def sharding_for(
     splits_tiles = False
     for axis in cut_axes:
         size = entry.shape[axis]
-        unit = _unit_along(entry, axis)  # This many values have to stay on one rank.
+        unit = _indivisible_size_along(entry, axis)  # This many values have to stay on one rank.
         if not cuts_fall_on(unit, size, axis, mesh, placements):
             raise ArgumentError(
                 f"{shown(entry.module)} cannot be sharded: cutting the {size} values of axis "
@@ -145,7 +148,7 @@ def sharding_for(
 def layout_of_weight(
     layer: nn.Module, weight: str
 ) -> "tuple[DeviceMesh, Sequence[Placement]] | None":
-    """Returns how a weight is cut, whether it is converted or not, or None if it is whole."""
+    """Returns the mesh and placements of a sharded weight, converted or not, and else None."""
     current = held(layer, weight)
     if isinstance(current, StoredWeight):
         if current.sharding is None:
@@ -154,7 +157,7 @@ def layout_of_weight(
     return (current.device_mesh, current.placements) if is_dtensor(current) else None
 
 
-def _held_axis(stored: StoredWeight, name: str, ndim: int, axis: int) -> int | None:
+def _matching_stored_axis(stored: StoredWeight, name: str, ndim: int, axis: int) -> int | None:
     """Returns the axis of a stored tensor that is cut with this axis of the weight.
 
     The stored tensor is called `name` and has `ndim` axes. None says that it stays whole.
@@ -183,13 +186,16 @@ def _placements_of(stored: StoredWeight, name: str, ndim: int) -> list["Placemen
     placements = []
     for placement in stored.sharding.placements:
         axis = axis_cut_by(placement)
-        held_axis = None if axis is None else _held_axis(stored, name, ndim, axis)
+        held_axis = None if axis is None else _matching_stored_axis(stored, name, ndim, axis)
         placements.append(cut_along(placement, held_axis))
     return placements
 
 
 def cut(stored: StoredWeight, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns this rank's part of a weight's stored tensors. Those with no axis stay whole."""
+    """Shards a weight's stored tensors, given whole and by name, to match the weight's sharding.
+
+    Each becomes a DTensor. Scalars, and all tensors of an unsharded weight, are returned unchanged.
+    """
     parts = dict(whole)
     for name, tensor in whole.items():
         if stored.sharding is not None and tensor.dim() > 0:
@@ -199,9 +205,10 @@ def cut(stored: StoredWeight, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def note_cut(layer: nn.Module, weight: str, like: "DTensor") -> None:
-    """Records that a weight is being cut as this tensor is, unless a cut is known already.
+    """Writes the mesh and placements of `like` into the weight's record, as its `sharding`.
 
-    Raises if the cut falls inside a block.
+    It changes no tensor, and does nothing if the record has a sharding already. Raises if a shard
+    would end inside a block.
     """
     stored = stored_weights(layer)[weight]
     if stored.sharding is None:
@@ -217,10 +224,11 @@ def follow_cut(layer: nn.Module, name: str, parameter: "DTensor") -> None:
     scales may need another cut: a scale per row stays whole when the rows are split, for example.
     """
     for weight_name, stored in stored_weights(layer).items():
-        # A weight in a plain dtype keeps its own name, and only has its cut recorded.
-        if name == weight_name or name in stored.tensor_names:
-            note_cut(layer, weight_name, parameter)
-        if name not in stored.tensor_names:
+        is_cast_weight = name == weight_name  # Only a weight in a plain dtype keeps its own name.
+        is_stored_tensor = name in stored.tensor_names  # Codes, scales or the dtype tensor.
+        if is_cast_weight or is_stored_tensor:
+            note_cut(layer, weight_name, parameter)  # It sets the record's `sharding`, only once.
+        if not is_stored_tensor:
             continue
         # `note_cut` may have replaced the record, so it is looked up again.
         placements = _placements_of(stored_weights(layer)[weight_name], name, parameter.dim())

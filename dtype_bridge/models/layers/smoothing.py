@@ -23,6 +23,7 @@ class Smoothing:
         return [*self.factors, *self.replacements]
 
     def multiply(self, parameter: str, factor: Tensor) -> None:
+        """Records that the parameter of this name is to be multiplied. `applied` does it."""
         self.factors.setdefault(parameter, []).append(factor)
 
     def applied(self, parameter: str, values: Tensor) -> Tensor:
@@ -37,6 +38,7 @@ class Smoothing:
         return x / self.input_scales[layer] if layer in self.input_scales else x
 
     def smoothed_hessian(self, layer: str, hessian: Tensor) -> Tensor:
+        """Returns X^T X for the layer's smoothed inputs X / scale, given that for its inputs X."""
         if (scale := self.input_scales.get(layer)) is None:
             return hessian
         return hessian / scale / scale[:, None]

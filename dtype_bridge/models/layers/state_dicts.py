@@ -28,7 +28,7 @@ from dtype_bridge.models.layers.storage import (
 from dtype_bridge.tensors.layout import can_swizzle
 from dtype_bridge.tensors.schemes import Scheme, can_be_static
 from dtype_bridge.tensors.storage import as_bytes
-from dtype_bridge.tensors.views.shapes import with_scale_tiles
+from dtype_bridge.tensors.views.shapes import with_plain_scales
 
 VERSION_KEY = "dtype_bridge_version"  # In the metadata of each converted layer.
 STATE_VERSION = 5
@@ -64,7 +64,9 @@ def _with_layers_swizzling(
         return given
     other_layout = _with_other_swizzling(stored, names)
     has_other_layout = given.keys() == set(other_layout.tensor_names)
-    if not has_other_layout or given[names.data].shape != own[names.data].shape:
+    if not has_other_layout:
+        return given
+    if given[names.data].shape != own[names.data].shape:  # The caller reports the mismatch.
         return given
     # The weight is read in that layout, and taken apart again in the layer's own.
     weight = other_layout.quantized(given)
@@ -72,14 +74,16 @@ def _with_layers_swizzling(
     return {name: scales if name == names.scale else given[name] for name in own}
 
 
-def _input_names_in(stored: StoredWeight, given: Mapping[str, Tensor]) -> dict[str, str]:
+def _extra_input_scale_names(stored: StoredWeight, given: Mapping[str, Tensor]) -> dict[str, str]:
     """Returns the names of the static input scales that are given, and that the layer lacks.
 
     Converting with data gives a layer such scales, which its plan does not have. The result is by
     the keywords of `quantize`, and is empty unless all of them are given.
     """
     scheme = stored.entry.activations
-    if scheme is None or stored.input_names or not can_be_static(scheme):
+    if scheme is None or not can_be_static(scheme):  # Its input has no use for such scales.
+        return {}
+    if stored.input_names:  # The layer has them already.
         return {}
     keywords = fixed_scales(scheme, (0.0, 1.0))  # Only its keys are used, so any range will do.
     names = {keyword: input_scale_name(stored.entry, keyword) for keyword in keywords}
@@ -109,8 +113,7 @@ def _checkpoint_tensors(
     """Returns the tensors that a compressed-tensors checkpoint has for this weight, by key."""
     entry = stored.entry
     assert isinstance(entry.scheme, Scheme)
-    # None unswizzles the scales, as a checkpoint has them.
-    q = with_scale_tiles(stored.quantized(layer_tensors), None)
+    q = with_plain_scales(stored.quantized(layer_tensors))  # A checkpoint's are not swizzled.
     group = ConfigGroup(entry.scheme, entry.activations)
     is_linear = entry.in_axis == 1  # Or else it is a Conv1D, whose weight is transposed.
     return group.tensors(weight_key, q) if is_linear else conv1d.tensors(group, weight_key, q)
@@ -138,7 +141,8 @@ def _accept_own_checkpoint(
     entry = stored.entry
     weight_key = prefix + entry.weight
     is_quantized_matrix = isinstance(entry.scheme, Scheme) and len(entry.shape) == 2
-    if f"{weight_key}_scale" not in state or not is_quantized_matrix:
+    has_checkpoint_format = f"{weight_key}_scale" in state
+    if not (has_checkpoint_format and is_quantized_matrix):
         return False
     layer_tensors = own_tensors(layer)
     dtype_holder = layer_tensors[stored.dtype_name]  # It is offloaded or sharded if the codes are.
@@ -181,7 +185,7 @@ def _fit_stored_tensors(
     own = {name: layer_tensors[name] for name in stored.tensor_names}
     given = _pop_stored_tensors(state, prefix, weight_name)  # They go back only if they fit.
     # The input's static scales are set apart. This maps each keyword of `quantize` to a name.
-    input_names = _input_names_in(stored, given)
+    input_names = _extra_input_scale_names(stored, given)
     new_scales = {name: given.pop(name) for name in input_names.values()}
 
     has_codes_or_scales = any(name != stored.dtype_name for name in given)

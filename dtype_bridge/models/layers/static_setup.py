@@ -46,7 +46,9 @@ def _check_operator(name: str, entry: OperatorPlan, plan: Plan) -> None:
     """Raises unless the operator has been calibrated, and has a scheme without blocks."""
     module, kind = caller_and_kind(name)  # "block:add#0" gives "block" and "add".
     ranges = [span for span in entry.input_ranges if span]
-    if module not in plan.paths or len(ranges) != _INPUT_COUNTS.get(kind):
+    is_module_calibrated = module in plan.paths
+    has_range_for_each_input = len(ranges) == _INPUT_COUNTS.get(kind)
+    if not (is_module_calibrated and has_range_for_each_input):
         raise ArgumentError("Calibration gave it no ranges to be quantized with.")
     if entry.activations is None or entry.activations.block:
         raise ArgumentError(f"Operators take one scale for the tensor, not {entry.activations}.")
@@ -61,7 +63,9 @@ def _script(
     operators' kinds, such as "add()", are kept.
     """
     steps = {f"{kind}()" for _, kind in map(caller_and_kind, operators)}
-    with_first_row = {}  # The module's scales are one table, with a row for each operator's input.
+    # The module's scales are one table, with a row for each input of each operator. An add and then
+    # a cat have the first rows 0 and 2.
+    with_first_row = {}
     first_row = 0
     for name, entry in operators.items():
         with_first_row[name] = entry, first_row

@@ -48,12 +48,12 @@ def as_integers(tensor: Tensor) -> Tensor:
 
 
 def from_integers(bits: Tensor) -> Tensor:
-    """Returns float32 scales as such, and codes as uint8."""
+    """Undoes `as_integers` for float32, which is held as int32. Bytes are returned as they are."""
     return bits.view(torch.float32) if bits.dtype == torch.int32 else bits
 
 
 def _scales_label(scheme: Scheme) -> str:
-    """Returns the type and reach of a scheme's scales, such as "float32_per_row"."""
+    """Returns the scales' format and what each covers: "float32_per_row", "float32_per_128x128"."""
     sizes = ["row" if size == -1 else str(size) for size in scheme.block]
     reach = "x".join(sizes) if sizes else "tensor"
     return f"{format_of(scheme.scale).name}_per_{reach}"
@@ -84,7 +84,11 @@ class TensorNames(NamedTuple):
 
 
 def input_scale_name(entry: LayerPlan, keyword: str) -> str:
-    """Returns the name of the input's static scale that `quantize` takes by this keyword."""
+    """Returns the name of the layer's tensor that holds a static scale of its input.
+
+    `keyword` is the argument of `quantize` that takes it: "scale", "global_scale" or "zero_point".
+    An example is "stored_weight_input_scale_for_int8_float32_per_tensor".
+    """
     scheme = entry.activations
     assert scheme is not None
     label = f"{format_of(scheme.element).name}_{_scales_label(scheme)}"
@@ -111,7 +115,8 @@ class Tie:
 def _split_into_bands(swizzled_scales: Tensor, weight_rows: int) -> Tensor:
     """Returns flat swizzled scales with one row for each band of 128 rows of the weight.
 
-    Tensor parallelism can then cut them between bands.
+    Tensor parallelism can then cut them between bands. For a weight of 256 rows, scales of the
+    shape [1024] become [2, 512].
     """
     bands = ceil_div(weight_rows, TILE_ROWS)
     scales_per_band = swizzled_scales.shape[-1] // max(bands, 1)
@@ -135,8 +140,8 @@ class StoredWeight:
     sharding: Sharding | None = None
 
     # The rest is for a quantized weight. One in a plain dtype stays the layer's own Parameter.
-    names: TensorNames | None = None
-    axis: Axis = -1
+    names: TensorNames | None = None  # Of its codes and scales. None means a plain dtype.
+    axis: Axis = -1  # The axis, or axes, along which it is quantized.
     order: tuple[int, ...] = ()  # The weight's axes, in the order in which its tensors have them.
     memory_format: str = "contiguous_format"  # The original's, by name: pickle takes no format.
     tie: Tie = field(default_factory=Tie)
@@ -156,7 +161,10 @@ class StoredWeight:
         return [self.dtype_name, *of_weight, *self.input_names.values()]
 
     def tied_to(self, first: "StoredWeight") -> "StoredWeight":
-        """Returns the record of this weight once it holds the tensors of another layer's."""
+        """Returns a copy of this record that describes the codes and scales of the weight `first`.
+
+        It is for tied weights, which all hold the tensors that were made for the first of them.
+        """
         return replace(self, names=first.names, axis=first.axis, order=first.order, tie=first.tie)
 
     def input_scales(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -171,7 +179,10 @@ class StoredWeight:
         ]
 
     def _in_weights_order(self, held: Tensor) -> Tensor:
-        """Returns a view of a held tensor with its axes in the order of the weight's."""
+        """Returns a view of codes or scales with their axes in the order of the weight's.
+
+        With the `order` (0, 2, 3, 1), codes that are held as [O, H, W, I] become [O, I, H, W].
+        """
         is_permuted = held.dim() == len(self.order) and list(self.order) != sorted(self.order)
         return held.permute(inverse(self.order)) if is_permuted else held
 
@@ -204,7 +215,7 @@ class StoredWeight:
         shape: tuple[int, ...] | None = None,
         for_operator: bool = False,
     ) -> QuantizedTensor:
-        """Returns the weight that these tensors make.
+        """Returns the weight as a QuantizedTensor, built from the layer's codes and scales.
 
         `tensors` are the layer's own, by name, and `shape` is given if they are a shard. `dtype` is
         what the result dequantizes to, by default the dtype that the unconverted weight would have.
@@ -236,7 +247,10 @@ class StoredWeight:
         return from_leaves(spec, iter(leaves), links)  # It views the integers as their own dtypes.
 
     def decoded(self, q: QuantizedTensor) -> Tensor:
-        """Returns the values of the weight, or of a shard, as the ordinary layer holds them."""
+        """Dequantizes `q`, the weight or a shard, into what the unconverted layer would hold.
+
+        Any rotation, and any split into a transposed convolution's groups, is undone.
+        """
         entry = self.entry
         if entry.rotate is not None:
             # The rotation is its own inverse. It is applied in float32 or wider.
@@ -248,11 +262,15 @@ class StoredWeight:
         return values.contiguous(memory_format=getattr(torch, self.memory_format))
 
     def held_tensors(self, q: QuantizedTensor) -> dict[str, Tensor]:
-        """Returns the tensors that hold `q`. It is the inverse of `quantized`."""
+        """Returns the codes and scales of `q` as the layer stores them, by their attribute names.
+
+        They are contiguous integers, with their axes in `order`. It is the inverse of `quantized`.
+        """
         assert self.names is not None
         is_swizzled = self.names.scale.endswith(SWIZZLED)
         # Each matrix gets its scales swizzled on its own, or with None, they are unswizzled.
-        q = with_scale_tiles(q, q.ndim - 2 if is_swizzled else None)
+        tile_batch_dims = q.ndim - 2 if is_swizzled else None
+        q = with_scale_tiles(q, tile_batch_dims)
         held = {}
         # A field of `q`, such as "scale", and the layer's name for it, or None if it has none.
         for part_name, name in self.names._asdict().items():
@@ -284,6 +302,7 @@ def stored_weights(layer: nn.Module) -> dict[str, StoredWeight]:
 
 
 def layer_plans_of(layer: nn.Module) -> dict[str, LayerPlan]:
+    """Returns the plan by which each of the layer's weights was converted, by the weight's name."""
     return {name: stored.entry for name, stored in stored_weights(layer).items()}
 
 
@@ -293,7 +312,10 @@ def stored_names(layer: nn.Module) -> list[str]:
 
 
 def held(layer: nn.Module, weight: str) -> nn.Parameter | StoredWeight | None:
-    """Returns the weight as the layer holds it, or None if the layer computes it."""
+    """Returns the record of a quantized weight, and the Parameter of any other.
+
+    It is None if the layer has no Parameter of that name, as when a parametrization computes it.
+    """
     stored = stored_weights(layer).get(weight)
     if stored is not None and stored.entry.is_quantized:
         return stored
@@ -308,8 +330,9 @@ def tie_id_of(weight: Tensor | StoredWeight | None) -> int:
 def ordinary_dtype(layer: nn.Module, name: str) -> torch.dtype:
     """Returns the dtype that one of the layer's tensors would have, were it not converted.
 
-    A dtype tensor has it for a converted weight, and for every floating parameter of a layer in a
-    plain dtype.
+    For a converted weight, it is read from the empty tensor that the record's `dtype_name` names.
+    Casting a weight to a plain dtype casts the layer's other floating parameters too, such as its
+    bias, so theirs is read from that weight's empty tensor. Any other tensor has its own dtype.
     """
     weights = stored_weights(layer)
     parameter = parameters_of(layer).get(name)

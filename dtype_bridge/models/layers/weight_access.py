@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-def _own_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Tensor:
+def _local_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Tensor:
     """Returns the dequantized values of this rank's part of the weight."""
     return stored.decoded(local_weight(stored, tensors))
 
@@ -93,7 +93,7 @@ def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
         decode = functools.partial(_offloaded_values, stored, offload_place)
     else:
         device = dtype_holder.device
-        read_values = _gathered_values if must_be_gathered else _own_values
+        read_values = _gathered_values if must_be_gathered else _local_values
         decode = functools.partial(read_values, stored, tensors)
 
     if is_traced():

@@ -16,7 +16,7 @@ class WholeTensors(Mapping[str, Tensor]):
 
     def __init__(self, module: nn.Module, place: Place | None = None) -> None:
         self._module = module
-        self._place = place
+        self._place = place  # Where its tensors are offloaded, or None if they are not.
         self._tensors = own_tensors(module)
         self._given: Collection[str] = ()  # The names that `with_values` has replaced.
 
@@ -36,7 +36,10 @@ class WholeTensors(Mapping[str, Tensor]):
         return any(map(is_dtensor, self._tensors.values()))
 
     def with_shards_gathered(self) -> "WholeTensors":
-        """Returns the same, but gathered onto the CPU, so that one rank can read it alone."""
+        """Returns a copy whose DTensors are gathered onto the CPU now. Every rank has to call it.
+
+        One rank can then read the copy alone.
+        """
         twin = copy.copy(self)
         twin._tensors = {
             name: gathered(tensor.detach()).cpu() if is_dtensor(tensor) else tensor
@@ -45,7 +48,7 @@ class WholeTensors(Mapping[str, Tensor]):
         return twin
 
     def with_values(self, given: Mapping[str, Tensor]) -> "WholeTensors":
-        """Returns the same, but with these tensors in place of the module's own."""
+        """Returns a copy that gives these tensors, by name, in place of the module's own."""
         twin = copy.copy(self)
         twin._tensors = {**self._tensors, **given}
         twin._given = given.keys()
@@ -54,6 +57,6 @@ class WholeTensors(Mapping[str, Tensor]):
     def ordinary(self, name: str) -> Tensor:
         """Returns what the module would hold under this name, were it not converted."""
         weight = held(self._module, name)
-        if isinstance(weight, StoredWeight):
+        if isinstance(weight, StoredWeight):  # It is quantized, so its codes are dequantized.
             return weight.decoded(weight.quantized(self))
         return self[name].to(ordinary_dtype(self._module, name))
