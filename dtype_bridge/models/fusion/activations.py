@@ -31,8 +31,11 @@ def rewrite(graph: fx.Graph) -> None:
     for node, call, result in products_in(graph, LINEAR, MATMUL, CONV, CONV_TRANSPOSE):
         first_user = min(result.users)  # Nodes compare by their order in the graph.
         activation = _activation_of(first_user)
-        # The product must have no activation or residual yet, and keep its shape and dtype.
-        if activation is None or not call.ends_at_its_bias or not are_alike(first_user, result):
+        if activation is None:
+            continue
+        if not call.ends_at_its_bias:  # It has an activation or a residual already.
+            continue
+        if not are_alike(first_user, result):  # The activation changes the shape, dtype or device.
             continue
         # After `relu_(y)`, later readers of y see the activated values, so they need no other y.
         overwrites_result = is_in_place(first_user) and "out" not in first_user.kwargs

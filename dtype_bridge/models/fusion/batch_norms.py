@@ -101,7 +101,7 @@ def _is_trained(node: fx.Node, norm_arguments: list[Any]) -> bool:
     return records_gradients and _BatchNorm(*map(example, norm_arguments)).is_trainable
 
 
-def _frozen_norm(node: fx.Node, result: fx.Node) -> list[Any] | None:
+def _frozen_norm_arguments(node: fx.Node, result: fx.Node) -> list[Any] | None:
     """Returns the fields of a _BatchNorm, if the node is a batch norm of `result`.
 
     It is None for any other node, and for a norm that uses the batch's statistics or needs a
@@ -112,14 +112,20 @@ def _frozen_norm(node: fx.Node, result: fx.Node) -> list[Any] | None:
     argument_names = _NORMS[node.target]
     given = dict(zip(argument_names, node.args, strict=False)) | dict(node.kwargs)
     given.setdefault("eps", 1e-5)  # torch's default.
-    if given["input"] is not result or given.get("training") or given["running_var"] is None:
+    if given["input"] is not result:
+        return None
+    uses_batch_statistics = given.get("training") or given["running_var"] is None
+    if uses_batch_statistics:
         return None
     arguments = [given.get(name) for name in _BatchNorm._fields]
     return None if _is_trained(node, arguments) else arguments
 
 
 def _fold(call: GraphCall, w: QuantizedNodes, norm: fx.Node, norm_arguments: list[Any]) -> None:
-    """Replaces a norm by the convolution before it, with a scale and a bias for each channel."""
+    """Replaces the node `norm` by the convolution `call`, with the norm in its scales and bias.
+
+    `w` is the convolution's weight. Its codes stay as they are, and it gets a scale per channel.
+    """
     rank = len(w.sizes)
     codes, scale_bits = w.leaves
     # The graph calls `folded` at each run. The last argument of `add_node` is an example value.
@@ -142,13 +148,19 @@ def rewrite(graph: fx.Graph) -> None:
     for node, call, result in products_in(graph, CONV):
         norm = only_user(result)
         w = call.operands["w"]
-        if norm is None or not isinstance(w, QuantizedNodes) or not call.ends_at_its_bias:
+        if norm is None:  # Several nodes read the result.
             continue
-        norm_arguments = _frozen_norm(norm, result)
+        if not isinstance(w, QuantizedNodes):  # It has no scales to take the norm's gain.
+            continue
+        if not call.ends_at_its_bias:  # It has an activation or a residual already.
+            continue
+        norm_arguments = _frozen_norm_arguments(norm, result)
         if norm_arguments is None:
             continue
         # The norm's axis 1 has the channels only if the result has as many axes as the weight.
         has_batch_axis = example(result).dim() == len(w.sizes)
-        is_usual_norm = has_batch_axis and are_alike(norm, result)
-        if is_usual_norm and _can_take_gain(w) and is_clear_between(node, norm):
+        if not has_batch_axis:
+            continue
+        keeps_shape_and_dtype = are_alike(norm, result)
+        if keeps_shape_and_dtype and _can_take_gain(w) and is_clear_between(node, norm):
             _fold(call, w, norm, norm_arguments)

@@ -72,7 +72,7 @@ class GraphCall:
         return self.has_plain_result and not has_later_step
 
 
-def _operands(
+def _unflattened_operands(
     names: Sequence[str], tensors: Sequence[fx.Node], facts: Sequence[int], sizes: Sequence[Any]
 ) -> dict[str, OperandNodes]:
     """Returns an operator's operands by name, from the flat arguments of its torch operator.
@@ -123,17 +123,17 @@ def read_call(node: fx.Node) -> GraphCall | None:
         return None
     if _has_node([facts, option_values]):
         return None
-    operands = _operands(our_operator.operand_names, tensors, facts, sizes)
+    operands = _unflattened_operands(our_operator.operand_names, tensors, facts, sizes)
     options = unflatten_options(our_operator, option_values)
     return GraphCall(our_operator, operands, options, route, strict, is_inference)
 
 
 class ProductCall(NamedTuple):
-    """A call that has one plain result."""
+    """A call of one of our operators that has one unquantized result."""
 
-    node: fx.Node
+    node: fx.Node  # It makes the call, and gives a list.
     call: GraphCall
-    result: fx.Node
+    result: fx.Node  # It takes the one item from that list.
 
 
 def product_behind(result: object, *operators: AnyOperator) -> ProductCall | None:
@@ -160,9 +160,10 @@ def products_in(graph: fx.Graph, *operators: AnyOperator) -> Iterator[ProductCal
 
 
 def _flat_operands(call: GraphCall) -> tuple[list[fx.Node], list[int], list[int | fx.Node]]:
-    """Returns the `tensors`, `facts` and `sizes` of a call. It is the inverse of `_operands`.
+    """Returns a call's operands as the flat `tensors`, `facts` and `sizes` of its torch operator.
 
-    A quantized operand's facts are its kind, its spec, and 1 if it has a proxy or else 0.
+    `facts` are integers. An operand gives its kind, and a quantized one then its spec, and 1 if it
+    has a gradient proxy or else 0. It is the inverse of `_unflattened_operands`.
     """
     tensors: list[fx.Node] = []
     facts: list[int] = []
@@ -205,7 +206,10 @@ def take_item(node: fx.Node, index: int, in_place_of: fx.Node) -> None:
 
 
 def computed_by(call: GraphCall, last: fx.Node) -> None:
-    """Replaces the last node of a pattern by a call that has one result."""
-    if example(last).requires_grad:
+    """Adds `call` to the graph, and replaces the node `last` by the call's one result.
+
+    `last` ends the pattern that is fused. The nodes that only it has used are erased with it.
+    """
+    if example(last).requires_grad:  # The inference operator has no backward.
         call = dataclasses.replace(call, is_inference=False)
     take_item(add_call(last, call), 0, in_place_of=last)

@@ -23,6 +23,7 @@ from dtype_bridge.tensors.spec import QuantizedSpec
 
 
 def _spec_of(w: OperandNodes) -> QuantizedSpec | None:
+    """Returns a weight's scheme and layout, or None if it is unquantized."""
     return w.spec if isinstance(w, QuantizedNodes) else None
 
 
@@ -37,8 +38,11 @@ def _as_gated(gate: GraphCall, up: GraphCall) -> GraphCall | None:
     have_no_addends = len(gate.operands) == len(up.operands) == 2  # Only x and w.
     have_one_route = (gate.route, gate.strict) == (up.route, up.strict)
     have_one_format = _spec_of(gate_weight) == _spec_of(up_weight)
-    are_alike_calls = have_no_addends and have_one_route and have_one_format
-    if not are_alike_calls or up.operands["x"] != x or up.options.activation:
+    if not (have_no_addends and have_one_route and have_one_format):
+        return None
+    if up.operands["x"] != x:
+        return None
+    if up.options.activation:  # The fused call keeps the options of `gate`, and activates only it.
         return None
     operands = {"x": x, "gate": gate_weight, "up": up_weight}
     return dataclasses.replace(gate, operator=GATED_LINEAR, operands=operands)
@@ -56,7 +60,9 @@ def _linear_factors(node: fx.Node) -> tuple[ProductCall, ProductCall] | None:
     first_factor, second_factor = node.args
     first = product_behind(first_factor, LINEAR)
     second = product_behind(second_factor, LINEAR)
-    if first is None or second is None or not are_alike(first.result, second.result):
+    if first is None or second is None:  # A factor is not the result of a linear call.
+        return None
+    if not are_alike(first.result, second.result):
         return None
     return first, second
 

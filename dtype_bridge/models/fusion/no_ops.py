@@ -7,7 +7,7 @@ from dtype_bridge.models.fusion.nodes import are_alike, argument, name_of, repla
 CASTS = "to", "float", "type_as"
 
 
-def _hands_input_on(node: fx.Node) -> bool:
+def _returns_its_input(node: fx.Node) -> bool:
     """Whether the node is a dropout or a cast that returns its input itself."""
     name = name_of(node)
     if name == "dropout":  # It is dropout(input, p, training), and aten calls the last `train`.
@@ -16,7 +16,8 @@ def _hands_input_on(node: fx.Node) -> bool:
     # `copy=True` may come by position, so any True is taken for it.
     is_copy = any(each is True for each in (*node.args, *node.kwargs.values()))
     has_format = node.kwargs.get("memory_format") is not None
-    return name in CASTS and are_alike(node, node.args[0]) and not (is_copy or has_format)
+    keeps_dtype_and_device = name in CASTS and are_alike(node, node.args[0])
+    return keeps_dtype_and_device and not (is_copy or has_format)
 
 
 def rewrite(graph: fx.Graph) -> None:
@@ -34,5 +35,5 @@ def rewrite(graph: fx.Graph) -> None:
         is_read_for_strides = name_of(node) == "unsqueeze" and not node.users
         if is_known_dtype or is_read_for_strides:
             graph.erase_node(node)
-        elif _hands_input_on(node):
+        elif _returns_its_input(node):
             replace(node, first_input)

@@ -82,7 +82,10 @@ def only_user(node: fx.Node) -> fx.Node | None:
 
 
 def are_alike(first: object, second: object) -> bool:
-    """Whether both are tensors of one shape, dtype and device, whatever any dynamic size is."""
+    """Whether two nodes give tensors of the same shape, dtype and device.
+
+    A dynamic size matches only the same symbolic expression.
+    """
     a = example(first)
     b = example(second)
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
@@ -96,7 +99,10 @@ def addends_of(node: object) -> tuple[fx.Node, fx.Node] | None:
     if name_of(node) not in ("add", "add_", "iadd"):
         return None
     assert isinstance(node, fx.Node)
-    if len(node.args) != 2 or node.kwargs or not all(are_alike(x, node) for x in node.args):
+    if len(node.args) != 2 or node.kwargs:  # It may have an `alpha` or an `out`.
+        return None
+    # Each addend has to have the sum's shape, dtype and device.
+    if not all(are_alike(x, node) for x in node.args):
         return None
     first, second = node.args
     assert isinstance(first, fx.Node) and isinstance(second, fx.Node)
@@ -104,7 +110,10 @@ def addends_of(node: object) -> tuple[fx.Node, fx.Node] | None:
 
 
 def add_node(before: fx.Node, function: Any, arguments: tuple[Any, ...], value: object) -> fx.Node:
-    """Adds a call, with `value` as its example."""
+    """Inserts a call of `function` just above `before`, and returns the new node.
+
+    `value` stands for its result, as the tracer's fake tensors do for the other nodes.
+    """
     with before.graph.inserting_before(before):
         node = before.graph.call_function(function, arguments)
     # Dynamo keeps a node's example under "example_value", and torch.export under "val".
@@ -136,13 +145,16 @@ def replace(node: fx.Node, by: fx.Node) -> None:
 
 
 def hand_over(node: fx.Node, writer: fx.Node) -> None:
-    """Makes the other users of a node use the one that has written to it in place."""
+    """Makes every user of `node`, other than `writer`, read `writer` instead.
+
+    `writer` changes `node` in place, as `relu_` does, so its later readers see the same values.
+    """
     other_users = [user for user in node.users if user is not writer]
     for user in other_users:
         user.replace_input_with(node, writer)
 
 
 def results_of(node: fx.Node) -> dict[int, fx.Node]:
-    """Returns the nodes that take items of a list, by their indexes."""
+    """Returns the nodes `node[i]` of a node that gives a list, by their indexes i."""
     items = [user for user in node.users if user.target is operator.getitem]
     return {example(item.args[1]): item for item in items}

@@ -73,7 +73,7 @@ def _arguments_if_call(node: object, name: str, count: int) -> tuple[object, ...
     return node.args if len(node.args) == count and not node.kwargs else None
 
 
-def _uncast(node: object) -> object:
+def _before_float_cast(node: object) -> object:
     """Returns what a cast between unquantized floats was given, and any other node as it is."""
     if not isinstance(node, fx.Node) or name_of(node) not in CASTS:
         return node
@@ -106,7 +106,7 @@ def _spelt_out_rms(node: object) -> _RowNorm | None:
     squares = _squares_averaged_by(mean, x)
     if squares is None:
         return None
-    uncast_x = _uncast(x)
+    uncast_x = _before_float_cast(x)
     assert isinstance(uncast_x, fx.Node) and isinstance(x, fx.Node)
     is_cast = uncast_x is not x
     first_node = x if is_cast else squares
@@ -121,11 +121,11 @@ def _norm_behind(y: fx.Node) -> _RowNorm | None:
     if (norm := _called_norm(y)) is not None:
         return norm
     # Otherwise y has to be weight * normalized, where both y and normalized may have been cast.
-    factors = _arguments_if_call(_uncast(y), "mul", count=2)
+    factors = _arguments_if_call(_before_float_cast(y), "mul", count=2)
     if factors is None:
         return None
     for weight, normalized in itertools.permutations(factors):  # Either may come first.
-        norm = _spelt_out_rms(_uncast(normalized))
+        norm = _spelt_out_rms(_before_float_cast(normalized))
         weight_example = example(weight)
         is_float_weight = isinstance(weight_example, Tensor) and weight_example.dtype in WIDE_FLOATS
         if norm is None or not is_float_weight:
@@ -145,13 +145,19 @@ def _fusable_addends(norm: _RowNorm, quantizer: fx.Node) -> tuple[fx.Node, fx.No
     but the norm may read the sum before it.
     """
     addends = addends_of(norm.x)
-    if addends is None or is_in_place(norm.x) or not example(norm.x).is_contiguous():
+    if addends is None:
+        return None
+    # The fused call writes to neither addend, and gives a contiguous sum.
+    if is_in_place(norm.x) or not example(norm.x).is_contiguous():
         return None
     # Nodes compare by their order in the graph.
     is_needed_earlier = any(
         user < quantizer and not _is_part_of_norm(user, quantizer) for user in norm.x.users
     )
-    if is_needed_earlier or not is_clear_between(norm.x, quantizer):
+    if is_needed_earlier:
+        return None
+    # The sum moves down to the fused call, so no write or mode switch may lie between.
+    if not is_clear_between(norm.x, quantizer):
         return None
     return addends
 
@@ -167,14 +173,21 @@ def _is_part_of_norm(node: fx.Node, quantizer: fx.Node) -> bool:
 
 
 def _can_fuse(norm: _RowNorm, y: fx.Node, quantized: QuantizedInput) -> bool:
-    """Whether one kernel can compute the norm's result `y`, and quantize it."""
-    is_one_kernel = is_quantized_by_rows(quantized.how.scheme, bool(quantized.static))
-    is_usual = are_alike(norm.x, y) and example(y).is_contiguous() and quantized.how.axis == -1
-    return is_one_kernel and is_usual and can_replace(quantized, norm.start)
+    """Whether one kernel can compute the norm's result `y`, and quantize it.
+
+    `quantized` has the nodes that quantize `y` now, and its `how` has their scheme and axis.
+    """
+    has_static_scale = bool(quantized.static)
+    needs_no_other_rows = is_quantized_by_rows(quantized.how.scheme, has_static_scale)
+    keeps_shape_and_dtype = are_alike(norm.x, y)
+    has_kernels_layout = (
+        keeps_shape_and_dtype and example(y).is_contiguous() and quantized.how.axis == -1
+    )
+    return needs_no_other_rows and has_kernels_layout and can_replace(quantized, norm.start)
 
 
 def _can_run_without_gradient(norm: _RowNorm, y: fx.Node) -> bool:
-    """Whether the fused call for a norm with the result `y` can be of the inference operator."""
+    """Whether the fused norm, whose result is `y`, may use the operator that has no backward."""
     # The norm's input may need a gradient even if its result does not.
     needs_gradient = example(y).requires_grad or example(norm.x).requires_grad
     # An exported graph may be run with gradients later, so it keeps the operator that has them.
@@ -212,5 +225,8 @@ def rewrite(graph: fx.Graph) -> None:
         if quantized is None:
             continue
         norm = _norm_behind(y)
-        if norm is not None and isinstance(norm.eps, float | int) and _can_fuse(norm, y, quantized):
+        if norm is None:
+            continue
+        # An eps that the graph computes is a node, and the fused call takes only a constant.
+        if isinstance(norm.eps, float | int) and _can_fuse(norm, y, quantized):
             _fuse(norm, float(norm.eps), y, quantized)

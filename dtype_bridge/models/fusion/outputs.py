@@ -23,14 +23,17 @@ _LINEAR_OUTPUT_SCHEMES = [PRESETS[name] for name in ("fp8", "mxfp8", "mxfp4", "n
 
 
 def has_operators_layout(quantized: QuantizedInput) -> bool:
-    """Whether the input is quantized just as an operator's `out_scheme` would give it.
+    """Whether these nodes quantize a value just as an operator with an `out_scheme` would.
 
-    A scale for the whole tensor has to be static, and there can be no zero point.
+    An operator needs any scale for the whole tensor to be static, and writes no zero point. Its
+    blocks run along the last axis, and it swizzles the scales of each scheme that allows it.
     """
     scheme, axis, swizzled = quantized.how
-    has_its_scale = can_be_static(scheme) == bool(quantized.static) and not scheme.zero_point
-    has_its_axis = axis == -1 or not scheme.block
-    return has_its_scale and has_its_axis and swizzled == can_swizzle(scheme)
+    has_tensor_scale = can_be_static(scheme)
+    has_static_scale = bool(quantized.static)
+    scales_match = has_tensor_scale == has_static_scale and not scheme.zero_point
+    axis_matches = axis == -1 or not scheme.block
+    return scales_match and axis_matches and swizzled == can_swizzle(scheme)
 
 
 def _add_float_view(scale_bits: fx.Node, before: fx.Node) -> fx.Node:
@@ -64,7 +67,10 @@ def quantized_by(call: GraphCall, quantized: QuantizedInput) -> fx.Node:
 
 
 def can_replace(quantized: QuantizedInput, start: fx.Node) -> bool:
-    """Whether an operator that begins at `start` can give this quantized input itself."""
+    """Whether one fused call can replace all from the node `start` to these quantizing nodes.
+
+    It has to give their layout, and no write or mode switch may lie between.
+    """
     # Scales that are the graph's inputs or attributes can be moved up to the fused call.
     are_scales_held = all(scale.op in ("placeholder", "get_attr") for scale in quantized.static)
     return (

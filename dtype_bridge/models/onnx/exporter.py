@@ -78,10 +78,11 @@ def _in_weight_order(held: Tensor, stored: StoredWeight) -> Tensor:
     return held.permute(inverse(stored.order))
 
 
-def _for_each_value(grid: Tensor, shape: Sequence[int], extents: Sequence[int]) -> Tensor:
+def _repeated_over_blocks(grid: Tensor, shape: Sequence[int], extents: Sequence[int]) -> Tensor:
     """Repeats each block's scale or zero point, so that it broadcasts to a weight of `shape`.
 
-    `extents` says how many values share a scale along each axis.
+    `extents` says how many values share a scale along each axis. With the extents [1, 2], the grid
+    [[a, b]] becomes [[a, a, b, b]].
     """
     for axis, extent in enumerate(extents):
         if extent > 1:
@@ -112,10 +113,10 @@ class Exporter:
         if names.zero_point is not None:
             zero_point_codes = _in_weight_order(tensors[names.zero_point], stored)
             zero_points = values_of_bytes(zero_point_codes, element)
-            values = values - _for_each_value(zero_points, shape, extents)
+            values = values - _repeated_over_blocks(zero_points, shape, extents)
         scale_bits = _in_weight_order(tensors[names.scale], stored)  # A layer holds them as int32.
         scales = float_from_bits(scale_bits)
-        values = values * _for_each_value(scales, shape, extents)
+        values = values * _repeated_over_blocks(scales, shape, extents)
         is_out_by_in = entry.in_axis == 1
         return values.T if in_first and is_out_by_in else values
 
@@ -153,7 +154,7 @@ _chosen = contextvars.ContextVar[Exporter]("exporter", default=_PLAIN)
 
 
 @constant_for_compiler
-def _is_onnx_at_work() -> bool:
+def _is_onnx_export_running() -> bool:
     """Returns whether torch.onnx.export is running.
 
     It is marked constant because Dynamo would answer False by itself, and let our own operators
@@ -164,7 +165,7 @@ def _is_onnx_at_work() -> bool:
 
 def is_exporting_to_onnx() -> bool:
     """Returns whether torch.onnx.export is tracing the caller."""
-    return is_exporting() and _is_onnx_at_work()
+    return is_exporting() and _is_onnx_export_running()
 
 
 def current() -> Exporter:

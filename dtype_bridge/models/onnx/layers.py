@@ -34,7 +34,7 @@ def check_exportable(stored: StoredWeight) -> None:
 
 
 def weight_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Tensor:
-    """Returns the weight as the ordinary layer would hold it."""
+    """Returns the weight as the unconverted layer would hold it, dequantized in ONNX operators."""
     check_exportable(stored)
     values = exporter.current().weight(stored, tensors, in_first=False)
     # The weight is stored with any rotation applied, and rotating again undoes that.
@@ -66,9 +66,10 @@ def _rounded_input(stored: StoredWeight, tensors: Mapping[str, Tensor], x: Tenso
 
 
 def linear(layer: Any, stored: StoredWeight, x: Tensor) -> Tensor:
-    """Returns the output of a converted linear layer.
+    """Returns the output of a converted linear layer, in operators that ONNX has.
 
-    The product reads the weight's DequantizeLinear directly, as runtimes need to fuse them.
+    The weight is asked for as [in, out], so that no transpose stands between its DequantizeLinear
+    and the product. Runtimes need that to fuse the two.
 
     The input is rotated, quantized and dequantized if the plan says so. A rotated weight stays so,
     since the two rotations cancel in the product.

@@ -61,7 +61,7 @@ def _ceil_power_of_two(ratio: Tensor) -> Tensor:
 def _quantized_along(
     x: Tensor, scheme: Scheme, axes: tuple[int, ...], fixed: FixedScale | None
 ) -> ScaledRows:
-    """Quantizes x with one scale for all the values along `axes`.
+    """Quantizes x with one scale for all the values along `axes`, and returns codes and scales.
 
     `fixed` is the scheme's global scale, if it has one. The returned scales include it.
     """
@@ -117,11 +117,13 @@ def _rounded_in_blocks(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale 
 
 
 def rounded(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None) -> Tensor:
-    """Returns the values of x once it is quantized. `fixed` is its static scale, if it has one.
+    """Returns x, quantized and dequantized again. `fixed` is its static scale, if it has one.
 
     Raises for blocks that span two axes or have zero points.
     """
-    if len(scheme.block) > 1 or (scheme.block and scheme.zero_point):
+    has_2d_blocks = len(scheme.block) > 1
+    has_block_zero_points = scheme.block and scheme.zero_point
+    if has_2d_blocks or has_block_zero_points:
         raise ArgumentError(f"{scheme} cannot be found in an ONNX graph. Use fp8_row or int8_row.")
     values = x.float()
     has_tensor_scale = scheme.global_scale or not scheme.block

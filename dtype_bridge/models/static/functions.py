@@ -78,7 +78,7 @@ TABLE = (
 # fmt: on
 
 
-def _functions(name: str) -> list[Callable[..., Any]]:
+def _torch_functions_named(name: str) -> list[Callable[..., Any]]:
     """Returns the functions of this name, as `__torch_function__` is given them."""
     # torch.embedding_bag takes other arguments than the functional one.
     owners = [functional] if name == "embedding_bag" else [torch, Tensor, functional]
@@ -91,12 +91,12 @@ OPERATORS = {
     function: operator
     for operator in TABLE
     for name in operator.spellings.split()
-    for function in _functions(name)
+    for function in _torch_functions_named(name)
 }
 _IN_PLACE = {
     function
     for name in ("add_", "__iadd__", "mul_", "multiply_", "__imul__")
-    for function in _functions(name)
+    for function in _torch_functions_named(name)
 }
 
 
@@ -119,6 +119,7 @@ class TracedCall(NamedTuple):
             return [list(self.operands[0])]
         if self.operator.weight is None:
             return [[x] for x in self.operands]
+        # Of the operators with a weight, only embedding_bag has no function of ours, or `graph`.
         return [[self.operands[0]]] if self.operator.graph else []
 
 
@@ -130,13 +131,16 @@ def _is_dense_float(x: object) -> bool:
 
 
 def as_call(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> TracedCall | None:
-    """Returns a call of a function as one that can be quantized.
+    """Returns a torch function's call, with its operands set apart, if it can be quantized.
 
     It is None for other functions, for arithmetic on integers or with a scalar, for a call with
     `out`, and for a weight that is a vector.
     """
     operator = OPERATORS.get(function)
-    if operator is None or operator.needs is None or kwargs.get("out") is not None:
+    # One with no `needs`, such as relu or view, is in the table but is never quantized itself.
+    if operator is None or operator.needs is None:
+        return None
+    if kwargs.get("out") is not None:
         return None
 
     # Part the operands from the other arguments. An operand comes by position or by keyword.
@@ -159,9 +163,10 @@ def as_call(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> TracedC
 
 
 def scale_rows(entry: OperatorPlan) -> Tensor:
-    """Returns a row for each input, with its scale and its zero point.
+    """Returns an operator's static scales as [inputs, 2]: each input's scale and zero point.
 
-    They are float32, viewed as int32 so that `.half()` leaves them alone.
+    A scheme without a zero point has 0 there. They are float32, viewed as int32 so that `.half()`
+    leaves them alone.
     """
     assert entry.activations is not None
     rows = torch.zeros(len(entry.input_ranges), 2, dtype=torch.float32, device="cpu")
@@ -177,7 +182,10 @@ def scale_rows(entry: OperatorPlan) -> Tensor:
 
 
 def _static_scales(scheme: Scheme, row: Tensor) -> list[Tensor]:
-    """Returns a row's scale, and the code of any zero point."""
+    """Turns the float32 pair [scale, zero point] into the list that `quantized_input` takes.
+
+    That has the scale, and then the zero point as a code if the scheme has one.
+    """
     scale = row[0]
     if not scheme.zero_point:
         return [scale]
@@ -240,7 +248,7 @@ def _operands_for_onnx(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> l
     return operands
 
 
-def _called_on(call: TracedCall, values: list[Any], write: bool) -> Tensor:
+def _call_with_operands(call: TracedCall, values: list[Any], write: bool) -> Tensor:
     """Returns the result of the call with `values` in place of its operands.
 
     With `write`, an in-place function such as `add_` also updates the call's own first operand.
@@ -293,11 +301,12 @@ def run_quantized(
 ) -> Tensor:
     """Runs the call on quantized operands.
 
-    `rows` begins with the operator's `scale_rows`. An in-place call writes only with `write`.
+    `rows` begins with a row of [scale, zero point] for each input, as `scale_rows` gives them.
+    Without `write`, an in-place function such as `add_` leaves its first operand unchanged.
     """
     if is_exporting_to_onnx():
-        return _called_on(call, _operands_for_onnx(call, entry, rows), write)
+        return _call_with_operands(call, _operands_for_onnx(call, entry, rows), write)
     operands = _quantized_operands(call, entry, rows)
     if call.operator.graph is not None:
         return typing.cast(Tensor, call.operator.graph(*operands, *call.args, **call.kwargs))
-    return _called_on(call, [dequantized(x) for x in operands], write)
+    return _call_with_operands(call, [dequantized(x) for x in operands], write)

@@ -63,11 +63,14 @@ class Script:
 
 
 def keeping_only_steps(paths: Iterable[CallSequence], steps: set[str]) -> tuple[CallSequence, ...]:
-    """Returns the distinct paths that are left when only these steps count."""
+    """Drops from each path the calls that are not in `steps`, and returns the distinct results.
+
+    With the steps {"add()"}, the path ("add()", "mul()", "add()") becomes ("add()", "add()").
+    """
     return tuple(sorted({tuple(step for step in path if step in steps) for path in paths}))
 
 
-def _checkpointing() -> tuple[object, ...]:
+def _checkpoint_region() -> tuple[object, ...]:
     """Returns a value that differs inside a region that activation checkpointing recomputes."""
     if torch.compiler.is_compiling():  # There the recomputation is traced with the replay.
         return ()
@@ -75,7 +78,10 @@ def _checkpointing() -> tuple[object, ...]:
 
 
 class _Replay(TorchFunctionMode):
-    """One call of one module. All that changes during it lives here, so threads share nothing."""
+    """The mode under which one call of a module's forward has its functional calls quantized.
+
+    All that changes during the call lives here, so threads share nothing.
+    """
 
     def __init__(self, script: Script, scales: Tensor | None) -> None:
         super().__init__()
@@ -83,8 +89,8 @@ class _Replay(TorchFunctionMode):
         self.scales = scales
         self.paths = list(script.paths)  # Those that begin with the steps taken so far.
         self.taken: list[str] = []
-        self.depth = 0  # Of the calls of children.
-        self.checkpointing_at_start = _checkpointing()
+        self.depth = 0  # How many calls of other modules are running inside this forward.
+        self.checkpointing_at_start = _checkpoint_region()
         self.is_recomputed = False  # Whether backward would take a step again, outside the replay.
 
     def _path_error(self, name: str | None, next_steps: list[str | None]) -> PathError:
@@ -105,7 +111,7 @@ class _Replay(TorchFunctionMode):
         Raises PathError if no calibrated path goes on that way.
         """
         # A step inside a checkpointed region would run again in backward, where no replay is on.
-        self.is_recomputed |= _checkpointing() != self.checkpointing_at_start
+        self.is_recomputed |= _checkpoint_region() != self.checkpointing_at_start
         position = len(self.taken)
         # What each path that is still possible does next. None is for one that ends here.
         next_steps = [path[position] if position < len(path) else None for path in self.paths]
@@ -114,7 +120,7 @@ class _Replay(TorchFunctionMode):
         self.paths = [
             path for path, step in zip(self.paths, next_steps, strict=True) if step == name
         ]
-        self.taken.append(name or "")
+        self.taken.append(name or "")  # "" is the return.
 
     def refuse_gradient(self, grad: Tensor) -> None:
         """Raises PathError. It is the gradient hook on the outputs of a run that is recomputed."""
@@ -151,21 +157,24 @@ class _Replay(TorchFunctionMode):
         return run_quantized(call, entry, self.scales[first_row:])
 
 
-def _innermost() -> _Replay | None:
+def _innermost_replay() -> _Replay | None:
     """Returns the replay of the innermost scripted module that is running, or None."""
     replays = [mode for mode in function_mode_stack() if isinstance(mode, _Replay)]
     return replays[-1] if replays else None
 
 
 class Step:
-    """The hooks that tell a replay where a child's call begins and ends."""
+    """Forward hooks that tell the running replay when a child module's call begins and ends.
+
+    The replay leaves alone the functional calls in between, which are the child's.
+    """
 
     def enter(self, module: nn.Module, args: Args) -> None:
-        if (replay := _innermost()) is not None:
+        if (replay := _innermost_replay()) is not None:
             replay.depth += 1
 
     def leave(self, module: nn.Module, args: Args, output: object) -> None:
-        if (replay := _innermost()) is not None:
+        if (replay := _innermost_replay()) is not None:
             replay.depth -= 1
 
     def attach(self, module: nn.Module) -> None:

@@ -85,6 +85,7 @@ class OperatorObserver(Observer):
     watches_functions = True
 
     def __init__(self, survey: Survey, layers: Mapping[str, LayerPlan]) -> None:
+        # The modules to watch: all of them, each by the first of its names.
         self.modules = [first_name for first_name, *_ in survey.aliases.values()]
         self.names_in = by_module(layers)  # A module -> the plan's names of its converted weights.
         self.frames: list[_Frame] = []
@@ -111,7 +112,9 @@ class OperatorObserver(Observer):
         It is None if the call cannot be quantized, or if it is made within a layer or outside any
         module.
         """
-        if not self.frames or self.frames[-1].name in self._layer_modules:
+        if not self.frames:  # No module is running.
+            return None
+        if self.frames[-1].name in self._layer_modules:  # Such as `linear` inside an nn.Linear.
             return None
         traced = as_call(call.function, call.args, call.kwargs)
         if traced is None:
@@ -148,9 +151,11 @@ class Tracer(OperatorObserver):
         self.makers = WeakIdKeyDictionary()  # A result -> the layer, norm or operator that made it.
         self.sums = WeakIdKeyDictionary()  # A tensor -> the adds that it is the sum of.
         self.quantized = WeakIdKeyDictionary()  # The tensors that an 8-bit network holds in 8 bits.
+        # The operator between `before_function` and `after_function`, or None for other functions.
         self._running: NamedOperator | None = None
 
     def _mark_quantized(self, tensors: list[Tensor]) -> None:
+        """Notes that a quantized network would hold these tensors in 8 bits. They stay floating."""
         for x in tensors:
             self.quantized[x] = True
 
@@ -200,15 +205,15 @@ class Tracer(OperatorObserver):
         running = self._running
         self._running = None
         if running is None:
-            self._after_other(call, output)
+            self._after_unquantized_function(call, output)
         else:
             self._after_operator(running, output)
         return output
 
     def _is_worth_quantizing(self, needs: str | None, inputs: list[Tensor]) -> bool:
-        """Whether as many inputs are 8-bit data as the operator needs: "none", "any" or "all".
+        """Whether enough of an operator's inputs would be in 8 bits anyway for it to be quantized.
 
-        For "any", a Parameter counts too.
+        `needs` says how many have to be: "none", "any" or "all". For "any", a Parameter counts too.
         """
         if needs == "none":
             return True
@@ -243,11 +248,12 @@ class Tracer(OperatorObserver):
         for x in scores:
             self.trace.masks.update(self.sums.get(x, ()))
 
-    def _after_other(self, call: FunctionCall, output: object) -> None:
-        """Follows sums and 8-bit data through a function that is not quantized itself.
+    def _after_unquantized_function(self, call: FunctionCall, output: object) -> None:
+        """Passes what is known of a function's first input on to its outputs, as for view or relu.
 
-        A sum is the result of an add, which is an attention mask if it reaches a softmax. This also
-        notes a relu or a batch norm as the follower of its input's maker.
+        Two things are passed on. One is which adds gave the tensor, since an add whose result
+        reaches a softmax applies an attention mask. The other is whether it would be in 8 bits. A
+        relu or a batch norm is also noted as following the layer or operator that gave its input.
         """
         inputs = call.inputs
         outputs = tensors_in(output)
@@ -270,7 +276,10 @@ class Tracer(OperatorObserver):
             self._note_follower(operator.kind, inputs[0], outputs[0])
 
     def _note_follower(self, kind: str, x: Tensor, y: Tensor) -> None:
-        """Notes that a relu or a batch norm turned `x` into `y`, if `x` has a known maker.
+        """Notes that a relu or a batch norm follows the layer or operator that made its input `x`.
+
+        `kind` is "relu" or "batch_norm", and `y` is its output. If nothing is known to have made
+        `x`, nothing is noted.
 
         An nn.ReLU or a batch norm module is noted by its name, and a functional call as "relu()".
         """
