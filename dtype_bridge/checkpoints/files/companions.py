@@ -72,7 +72,8 @@ class Companions(NamedTuple):
 def visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Yields the files below a folder that are not hidden, and broken links too.
 
-    Links to folders are followed, unless they lead back up to one of those `above`.
+    Links to folders are followed, unless that would loop. `above` is for the recursion: it holds
+    the real paths of the folders that are being listed already.
     """
     above = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
@@ -80,11 +81,14 @@ def visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             continue
         if not path.is_dir():
             yield path
-        elif not any(seen.is_relative_to(path.resolve()) for seen in above):
+            continue
+        leads_back_up = any(seen.is_relative_to(path.resolve()) for seen in above)
+        if not leads_back_up:
             yield from visible_files(path, above)
 
 
 def is_for_preprocessing(path: Path) -> bool:
+    """Returns whether the file is named as a tokenizer's, a processor's or a generation config."""
     return bool(TOKENIZER_FILES.fullmatch(path.name) or _PREPROCESSING.fullmatch(path.name))
 
 
@@ -103,7 +107,10 @@ def code_of(folder: Path) -> set[Path]:
     code = set()
     while pending:
         path = pending.pop()
-        if path in code or not path.is_file() or not path.is_relative_to(folder):
+        if path in code:
+            continue
+        is_file_in_folder = path.is_file() and path.is_relative_to(folder)
+        if not is_file_in_folder:
             continue
         code.add(path)
         pending += _relative_imports(path)
@@ -117,7 +124,7 @@ def _relative_imports(path: Path) -> Iterator[Path]:
     """
     for dots, module, name in _RELATIVE_IMPORT.findall(path.read_text("utf-8", "replace")):
         levels_up = min(len(dots), len(path.parents))
-        package = path.parents[levels_up - 1]
+        package = path.parents[levels_up - 1]  # One dot is the file's own folder, `parents[0]`.
         imported = package.joinpath(*module.split("."))
         yield from (Path(f"{imported}.py"), imported / "__init__.py", imported / f"{name}.py")
 
@@ -166,23 +173,27 @@ def _is_companion_model(source: Checkpoint, root: Path, path: Path) -> bool:
     return not (is_other_format and _COPIES.match(path.name))
 
 
-def _is_own(source: Checkpoint, root: Path, path: Path, own_subfolders: Collection[str]) -> bool:
+def _belongs_to_model(
+    source: Checkpoint, root: Path, path: Path, own_subfolders: Collection[str]
+) -> bool:
     """Returns whether a file belongs to the model, by where it lies and then by its kind.
 
     `root` is the source's folder, or that of its pipeline. `path` is a file below it.
+    `own_subfolders` names the subfolders of `root` that belong to the model, such as "1_Pooling".
     """
     if not source._path.is_dir():  # A lone file may lie among anything.
         return is_for_preprocessing(path)
     top_level_name = path.relative_to(root).parts[0]
+    # Folders such as "onnx" hold other copies of the model. Only a tokenizer in "original" is kept.
     if _FOLDERS_OF_COPIES.fullmatch(top_level_name):
         return top_level_name == "original" and is_for_preprocessing(path)
     if top_level_name in _WHOLE_SUBFOLDERS:
         return True
     is_in_own_folder = path.parent == root or top_level_name in own_subfolders
-    return is_in_own_folder and _is_own_kind(source, root, path)
+    return is_in_own_folder and _is_models_kind_of_file(source, root, path)
 
 
-def _is_own_kind(source: Checkpoint, root: Path, path: Path) -> bool:
+def _is_models_kind_of_file(source: Checkpoint, root: Path, path: Path) -> bool:
     """Returns whether a file in one of the model's folders is of a kind that belongs to it.
 
     Configs, licences and the files of tokenizers and processors are. Weights are if they are a
@@ -209,13 +220,17 @@ def _is_rewritten(source: Checkpoint, path: Path) -> bool:
 
 
 def _own_subfolders(root: Path, files: list[Path]) -> set[str]:
-    """Returns the names of the model's own subfolders of `root`, of those that hold the files."""
+    """Returns the names of `root`'s subfolders that hold any of `files` and belong to the model."""
     names = {path.relative_to(root).parts[0] for path in files if path.parent != root}
     return {name for name in names if _is_models_subfolder(root / name)}
 
 
 def _own_code(root: Path, files: list[Path]) -> set[Path]:
-    """Returns the Python files that are needed by the configs in `root`, or beside any code."""
+    """Returns the model's remote code: the Python files that a config names, and their imports.
+
+    `files` are all those below `root`. The configs that count are in `root`, and in each folder
+    that holds a Python file.
+    """
     folders_with_code = {path.parent for path in files if path.suffix == ".py"}
     if not folders_with_code:
         return set()
@@ -245,7 +260,7 @@ def companions_of(source: Checkpoint, root: Path, without: Collection[str] = ())
         relative = path.relative_to(root)
         if _is_rewritten(source, path) or relative.parts[0] in without:
             continue
-        is_own = path in own_code or _is_own(source, root, path, own_subfolders)
+        is_own = path in own_code or _belongs_to_model(source, root, path, own_subfolders)
         if is_own:
             check_link(path)
         if is_own and path.is_file():
@@ -285,8 +300,13 @@ def copy(companions: Companions, folder: Path, draft: Path) -> None:
 
 
 def _link_chain(path: Path) -> Iterator[Path]:
-    """Yields where a file lies, and then where each link leads in turn."""
+    """Yields a file's own location and, if it is a symlink, each link on the way and the target.
+
+    For a -> b -> c, it yields a, b and c, where `resolve` would give only c. The folders in each
+    path are resolved. It ends at a file that is no link, or where the links form a loop.
+    """
     seen = set()
+    # A file that is no link leads to itself, and so ends the loop too.
     while (place := path.parent.resolve() / path.name) not in seen:
         seen.add(place)
         yield place
@@ -294,7 +314,11 @@ def _link_chain(path: Path) -> Iterator[Path]:
 
 
 def _files_of_source(source: Checkpoint, companions: Companions) -> list[Path]:
-    """Returns the files in the source's folder, or a lone file and the model's own beside it."""
+    """Returns the source's files, which a conversion must not change.
+
+    For a folder, those are all that are not hidden. For a lone file of weights, they are that file,
+    and the config and companions beside it.
+    """
     files = [*source._shards.files, source._folder / "config.json"]
     if source._path.is_dir():
         files += visible_files(companions.root)

@@ -80,7 +80,7 @@ def _tokenizer_files(folder: Path) -> list[Path]:
 
 
 def _our_adapter_files(folder: Path) -> list[Path]:
-    """Returns the files of the peft adapters that we wrote in a folder, and not the user."""
+    """Returns the files of the peft adapters that we wrote in a folder, but none of the user's."""
     files = []
     for adapter in adapters.listed(folder):
         adapter_folder = adapters.folder_of(folder, adapter)
@@ -109,8 +109,10 @@ def _replaced_files(folder: Path, new_files: list[Path]) -> set[Path]:
 
 
 def _arrival_order(path: Path) -> tuple[bool, bool, Path]:
-    """Returns a sort key under which the shards, and then their index, come last."""
-    return holds_weights(path.name), path.suffix == ".json", path
+    """Returns the sort key for moving files in: other files first, then shards, then the index."""
+    is_shard_or_index = holds_weights(path.name)
+    is_json = path.suffix == ".json"  # Of those, only the index is.
+    return is_shard_or_index, is_json, path
 
 
 def _successors(old: Path, new_files: list[Path]) -> list[Path]:
@@ -156,7 +158,9 @@ def _moves(folder: Path, draft: Path) -> list[_Move]:
     """
     new_files = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
     old_files = _replaced_files(folder, new_files)
-    if (folder / adapters.CONFIG).exists() and Path(adapters.CONFIG) not in old_files:
+    has_adapter = (folder / adapters.CONFIG).exists()
+    keeps_users_adapter = has_adapter and Path(adapters.CONFIG) not in old_files
+    if keeps_users_adapter:
         message = f"{folder} keeps a peft adapter of yours, which loaders apply to the new weights."
         warnings.warn(message, stacklevel=2)
     for path in (*new_files, *old_files):
@@ -246,6 +250,7 @@ def _work_folder_beside(folder: Path) -> Path:
 
 
 def _work_folder_of(folder: Path) -> Path:
+    """Returns the hidden folder for drafts: inside `folder` if that exists, and else beside it."""
     return folder / WORK_FOLDER if folder.exists() else _work_folder_beside(folder)
 
 
@@ -254,7 +259,7 @@ def _remove_draft_and_backup(work_folder: Path) -> None:
         shutil.rmtree(work_folder / name, ignore_errors=True)
 
 
-def _forget_progress(folder: Path) -> None:
+def _remove_calibration_results(folder: Path) -> None:
     """Removes a calibration's results, in the folder and beside it.
 
     The job may have begun before the folder was there, and so may have worked beside it.
@@ -274,7 +279,7 @@ def _flush_to_disk(draft: Path) -> None:
 
 
 def _rename_to_new_folder(draft: Path, folder: Path) -> None:
-    """Makes the draft a folder that was absent. Raises if that has come to hold anything."""
+    """Renames the draft to `folder`, which was absent. Raises if that has since been filled."""
     if folder.exists() and any(folder.iterdir()):
         raise CheckpointError(f"Something else wrote in {folder} meanwhile.")
     draft.rename(folder)
@@ -309,7 +314,7 @@ def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
                 _rename_to_new_folder(draft, folder)
             else:
                 _swap(folder, draft)
-            _forget_progress(folder)  # A calibration's saved results are no longer needed.
+            _remove_calibration_results(folder)  # They were kept only to resume a stopped run.
 
 
 @contextlib.contextmanager

@@ -60,6 +60,7 @@ def _torch_dtype(file: Path, name: str, stored_dtype: str) -> torch.dtype:
 
 
 def _is_absurd(shape: list[int]) -> bool:
+    """Returns whether a header's shape has more axes or elements than any real tensor."""
     nonzero_sizes = filter(None, shape)  # A size of 0 would hide the others.
     return len(shape) > _MAX_RANK or math.prod(nonzero_sizes) >= _ABSURD_NUMEL
 
@@ -86,10 +87,11 @@ def _headers(file: Path, handle: Any) -> dict[str, Header]:
     return dict(sorted(headers.items()))
 
 
-def _read_pairs(header: Header) -> Tensor:
+def _read_fp4_pairs(header: Header) -> Tensor:
     """Reads FP4, which safetensors 0.8 cannot do from a file that it has not mapped."""
     pairs = torch.empty(header.shape, dtype=torch.uint8, device="cpu")
     with header.file.open("rb") as stream:
+        # `from_end` counts the bytes between the tensor's end and the file's.
         stream.seek(-header.from_end - header.nbytes, os.SEEK_END)
         stream.readinto(pairs.numpy().data)
     return pairs.view(FP4_PAIRS)
@@ -126,7 +128,11 @@ def is_shard(name: str, stem: str) -> bool:
 
 
 def _files_with_stem(files: list[Path], stem: str) -> list[Path]:
-    """Returns the single file or the index of this stem, as a list of one, or else its shards."""
+    """Returns those of a folder's `files` from which the weights are read, or [] if none fits.
+
+    For the `stem` "model", that is model.safetensors or model.safetensors.index.json, as a list of
+    one. If there is neither, it is all the shards, such as model-00001-of-00002.safetensors.
+    """
     single = [file for file in files if file.name == f"{stem}.safetensors"]
     index = [file for file in files if file.name == f"{stem}.safetensors.index.json"]
     shards = [file for file in files if is_shard(file.name, stem)]
@@ -154,7 +160,7 @@ def _index_or_shards(folder: Path) -> list[Path]:
     return indexes or [file for file in files if file.suffix == ".safetensors"]
 
 
-def _check_series(files: list[Path]) -> None:
+def _check_no_shard_is_missing(files: list[Path]) -> None:
     """Raises if files named like model-00001-of-00003 are fewer than their names say."""
     counts: Counter[tuple[str, int]] = Counter()  # The files found, by their stem and total.
     for file in files:
@@ -195,7 +201,7 @@ def _files(path: Path) -> tuple[list[Path], dict[str, Path]]:
         return sorted(set(weight_map.values())), weight_map
     if path.is_dir():
         # With no index, names such as model-00001-of-00003 are all that shows a missing shard.
-        _check_series(files)
+        _check_no_shard_is_missing(files)
     return files, {}
 
 
@@ -230,6 +236,7 @@ class Shards:
         handle = _open(file)
         self.metadata |= handle.metadata() or {}
         for name, header in _headers(file, handle).items():
+            # A copy in a file other than the one that the index names is passed over.
             is_listed_elsewhere = name in weight_map and weight_map[name] != file
             if is_listed_elsewhere:
                 continue
@@ -242,9 +249,10 @@ class Shards:
             raise CheckpointError(f"{file} has changed since it was opened. Open it again.")
 
     def read(self, name: str) -> Tensor:
-        """Returns a copy. The file is not mapped: a mapped file that shrinks kills the process.
+        """Reads a stored tensor into memory of its own.
 
-        Raises if the file has changed since it was opened, even in the course of this read.
+        The file is not memory-mapped, as a mapped file that shrinks kills the process. Raises if
+        the file has changed since it was opened, even in the course of this read.
         """
         file = self.headers[name].file
         with self._lock:
@@ -254,7 +262,7 @@ class Shards:
                 self._open_file = file
             try:
                 if self.headers[name].dtype == FP4_PAIRS:
-                    return _read_pairs(self.headers[name])
+                    return _read_fp4_pairs(self.headers[name])
                 return self._handle.get_tensor(name)
             except (safetensors.SafetensorError, OSError) as error:
                 raise CheckpointError(f"{name} cannot be read from {file}: {error}") from error

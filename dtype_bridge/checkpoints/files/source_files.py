@@ -21,7 +21,10 @@ _WEIGHTS_FILE = re.compile(r"\w*model(\.(?P<variant>\w+))?(-\d+-of-\d+)?\.(safet
 
 
 def _ignored_patterns(subfolder: str, variant: str | None) -> list[str]:
-    """Returns the patterns of the files not to download, but for any that was asked for."""
+    """Returns the patterns of the files not to download, less any that hides what was asked for.
+
+    With `variant="fp16"`, the result lacks "*.fp16*". With `subfolder="onnx"`, it lacks "onnx/*".
+    """
     ignored = []
     for pattern in _NOT_FETCHED:
         hides_variant = pattern == f"*.{variant}*"
@@ -69,7 +72,8 @@ def located(
     # A name on the hub is "owner/model", or only "model".
     is_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith(".safetensors")
     owner = name.partition("/")[0]  # If a folder here has this name, a path below it was meant.
-    if path.exists() or not is_name or Path(owner).exists():
+    is_local_path = path.exists() or not is_name or Path(owner).exists()
+    if is_local_path:
         return path / subfolder
     require("huggingface_hub", "huggingface_hub")  # Here, so that its error is not rewrapped below.
     try:
@@ -82,6 +86,7 @@ def located(
 
 
 def _model_folders(pipeline: Path) -> list[str]:
+    """Returns the names of a pipeline's subfolders that hold a model, such as "unet" and "vae"."""
     return sorted(child.name for child in pipeline.iterdir() if (child / "config.json").is_file())
 
 
@@ -90,7 +95,11 @@ def is_pipeline_folder(path: Path) -> bool:
 
 
 def sole_part(path: Path) -> str | None:
-    """Returns the denoiser's name if this is an early pipeline with no subfolders, or else None."""
+    """Returns the name of a pipeline's denoiser if that lies at its top level, or else None.
+
+    Early diffusers pipelines have no subfolders, so only model_index.json gives the name, such as
+    "unet". The result is None for a pipeline with subfolders, and for any other path.
+    """
     if not is_pipeline_folder(path) or _model_folders(path):
         return None
     index = read_json(path / "model_index.json")
@@ -124,15 +133,19 @@ def converted_parts(path: Path) -> list[str]:
     ours = [name for name in folders if (path / name / NOTES).exists()]
     denoisers = [name for name in folders if pipelines.DENOISER.fullmatch(name)]
     others = [name for name in ours if name not in denoisers]
+    # With neither, `parts_of` gives [""] for a model at the top level, or raises.
     return [*denoisers, *others] or parts_of(path)
 
 
 def variant_of(pipeline: Path) -> str | None:
-    """Returns the variant, such as "fp16", of a part that has no other weights, or None."""
+    """Returns the variant that diffusers needs to load the pipeline, or None if it needs none.
+
+    It needs one, such as "fp16", if a part has only weights such as "model.fp16.safetensors".
+    """
     for name in _model_folders(pipeline):
         matches = [_WEIGHTS_FILE.fullmatch(file.name) for file in (pipeline / name).iterdir()]
         variants = {match["variant"] for match in matches if match}
-        has_plain_weights = None in variants
+        has_plain_weights = None in variants  # "model.safetensors" has the variant None.
         if variants and not has_plain_weights:
             return min(variants)
     return None
@@ -157,7 +170,7 @@ class _CachedFolder(NamedTuple):
 
 
 def _in_hub_cache(folder: Path) -> _CachedFolder | None:
-    """Returns what a folder of the hub's cache holds, or None for any other folder."""
+    """Parses the path of a folder in the Hugging Face cache. Returns None for any other folder."""
     snapshots = next((above for above in folder.parents if above.name == "snapshots"), None)
     if snapshots is None:
         return None
@@ -170,11 +183,10 @@ def _in_hub_cache(folder: Path) -> _CachedFolder | None:
 
 
 def fetch_notes(folder: Path) -> None:
-    """Adds our own file to a folder of the hub's cache, where a library has put only its files.
+    """Downloads a model's dtype_bridge.json into its folder in the Hugging Face cache.
 
-    It does nothing for any other folder, and only warns if the download fails.
-
-    That file is dtype_bridge.json, which transformers and diffusers do not download.
+    transformers and diffusers download only their own files. It does nothing for a folder outside
+    that cache, and only warns if the download fails.
     """
     cached = _in_hub_cache(folder)
     if cached is None:

@@ -64,6 +64,7 @@ def _raw_bytes(tensor: Tensor) -> memoryview:
 
 @contextlib.contextmanager
 def _naming_failures(file: Path) -> Iterator[None]:
+    """Turns an OSError in the block into a CheckpointError that names the file."""
     try:
         yield
     except OSError as error:
@@ -72,9 +73,10 @@ def _naming_failures(file: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing(file: Path, outline: Mapping[str, Tensor]) -> Iterator[Callable[[str, Tensor], None]]:
-    """Yields the function that writes a tensor. `outline` has them all, with no values needed.
+    """Creates a safetensors file, and yields `write_tensor(name, tensor)` to fill it.
 
-    The function takes a name and a tensor of that name's shape and dtype, in any order.
+    `outline` gives the shape and dtype of every tensor by name, and may be on the meta device. It
+    fixes each tensor's place in the file, so they can be written in any order.
     """
     header = _header(file, outline)
     encoded_header = _encoded(header)

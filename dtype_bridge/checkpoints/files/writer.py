@@ -152,12 +152,10 @@ def _survives_reciprocal(value: float) -> bool:
 
 
 def _write_notes(draft: Path, shards: list[_WrittenShard], notes: Mapping[str, object]) -> None:
-    """Writes our own file, with the global scales that change when stored as reciprocals.
+    """Writes dtype_bridge.json, with `notes` and the exact values of some global scales.
 
-    It warns if vLLM would fuse layers whose global scales differ.
-
-    compressed-tensors stores 1 / scale, so the exact value of such a scale is kept here. `notes`
-    are the file's other entries.
+    compressed-tensors stores 1 / scale, so a scale is recorded if that would change its last bit.
+    It also warns if vLLM would fuse layers whose global scales differ.
     """
     unsorted_scales: dict[str, float] = {}
     for shard in shards:
@@ -175,12 +173,14 @@ def _write_notes(draft: Path, shards: list[_WrittenShard], notes: Mapping[str, o
 
 
 def _write_index(file: Path, shards: list[_WrittenShard]) -> None:
+    """Writes the safetensors index, which says in which file each tensor lies."""
     total_size = sum(sum(shard.tensor_bytes.values()) for shard in shards)
     locations = sorted((name, shard.file_name) for shard in shards for name in shard.tensor_bytes)
     write_json(file, {"metadata": {"total_size": total_size}, "weight_map": dict(locations)})
 
 
-def _is_alike(a: Value, b: Value) -> bool:
+def _same_shape_and_kind(a: Value, b: Value) -> bool:
+    """Returns whether the two have one shape, and are both quantized or both unquantized."""
     return a.shape == b.shape and isinstance(a, QuantizedTensor) == isinstance(b, QuantizedTensor)
 
 
@@ -198,7 +198,7 @@ def _check_reads_back(draft: Path, tensors: Sequence[PendingTensor]) -> None:
     with written:
         for tensor in tensors:
             name = tensor.name
-            is_right = name in written and _is_alike(written.describe(name), tensor.like)
+            is_right = name in written and _same_shape_and_kind(written.describe(name), tensor.like)
             # One that is not listed, such as a Hadamard matrix, is hidden by the reader.
             if tensor.is_listed and not is_right:
                 raise CheckpointError(
