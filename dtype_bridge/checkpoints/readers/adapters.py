@@ -48,9 +48,10 @@ def note(active: dict[str, bool]) -> dict[str, dict[str, bool]]:
 
 
 def listed(folder: Path) -> dict[str, bool]:
-    """Returns whether each adapter is active, by our notes, without any that has gone since.
+    """Returns the adapters that we wrote in a folder, as {name: whether it is active}.
 
-    It returns {} if the notes are missing or damaged.
+    dtype_bridge.json lists them, and one whose config has since been removed is left out. It
+    returns {} if that file is missing or damaged.
     """
     try:
         active = dict(read_json(folder / NOTES)["adapters"])
@@ -66,7 +67,11 @@ def listed(folder: Path) -> dict[str, bool]:
 
 
 def stored_in(folder: Path) -> dict[str, bool]:
-    """Returns whether each adapter is active: those `listed`, and one that the user put there."""
+    """Returns all the adapters in a folder, as {name: whether it is active}.
+
+    Those are the ones that we wrote, and any that the user has put at the folder's top level, which
+    counts as an active "default".
+    """
     default = {"default": True} if (folder / CONFIG).exists() else {}
     return default | listed(folder)
 
@@ -117,9 +122,10 @@ def of_model(model: nn.Module) -> dict[str, bool]:
 
 
 def _already_initialized(config: Any) -> Any:
-    """Returns a copy of a config that leaves the base weights alone.
+    """Returns a copy of an adapter's config whose initialization leaves the base weights alone.
 
-    PiSSA and its like change the base weights as they start, and would do so again.
+    A string in `init_lora_weights`, such as "pissa", may change the base weights, and would do so
+    again at every load. True is LoRA's plain initialization.
     """
     config = copy.copy(config)
     if isinstance(getattr(config, "init_lora_weights", None), str):
@@ -205,7 +211,10 @@ def _key_prefix(peft_model: Any) -> str:
 def _tensors_of(
     peft_model: Any, name: str, state: dict[str, Tensor] | None = None
 ) -> dict[str, Any]:
-    """Returns an adapter's part of the state dict, by the names that its file has."""
+    """Returns the tensors of the adapter `name`, under the keys that they have in peft's file.
+
+    They are picked from `state`, or if that is None, from the model's own state dict.
+    """
     peft = require("peft", "peft")
     tensors = peft.get_peft_model_state_dict(peft_model, state, name, save_embedding_layers=False)
     return {_key_prefix(peft_model) + key: tensor for key, tensor in tensors.items()}
@@ -230,7 +239,10 @@ def _write_weights(tensors: dict[str, Tensor], folder: Path) -> None:
 def _readers_by_id(
     readers: Mapping[nn.Module, Mapping[str, Tensor]],
 ) -> dict[int, Callable[[], Tensor]]:
-    """Returns, by the id of each of the modules' tensors, a function that reads its full values."""
+    """Returns {id(tensor): a function that reads it}, for each tensor of the modules in `readers`.
+
+    `readers[module][key]` gives a tensor's full values, even if it is sharded or offloaded.
+    """
     read_by_id: dict[int, Callable[[], Tensor]] = {}
     for module, reader in readers.items():
         for key, tensor in own_tensors(module).items():
@@ -291,10 +303,11 @@ def read(model: nn.Module, folder: Path) -> dict[str, dict[str, Value]] | None:
 
 
 def put(model: nn.Module, states: dict[str, dict[str, Value]]) -> None:
-    """Loads what `read` returned into the model."""
+    """Loads tensors into the model's adapters. `states` is {adapter: {key in its file: tensor}}."""
     peft_model = _peft_model(model)
     on_meta = any(parameter.is_meta for parameter in peft_model.parameters())
     for name, state in states.items():
         peft = require("peft", "peft")
         own = {key.removeprefix(_key_prefix(peft_model)): value for key, value in state.items()}
+        # With `low_cpu_mem_usage`, peft assigns the tensors: nothing can be copied into meta ones.
         peft.set_peft_model_state_dict(peft_model, own, name, low_cpu_mem_usage=on_meta)

@@ -35,7 +35,7 @@ def stated_dtype(config: Mapping[str, Any]) -> object:
     return config.get("dtype") or config.get("torch_dtype")
 
 
-def _own_class(config: Mapping[str, Any], name: str, folder: Path) -> Any:
+def _remote_code_class(config: Mapping[str, Any], name: str, folder: Path) -> Any:
     """Imports and returns the class of this name from the model's own code in `folder`.
 
     Returns None if the config's auto_map names no such class.
@@ -90,7 +90,7 @@ def model_class(config: Mapping[str, Any], trusted_folder: Path | None = None) -
     library_module = require(library, library)  # Imports it, or says how to install it.
     cls = None
     if trusted_folder is not None:
-        cls = _own_class(config, name, trusted_folder)
+        cls = _remote_code_class(config, name, trusted_folder)
     if cls is None:
         cls = getattr(library_module, name, None)
     if cls is None:
@@ -123,6 +123,7 @@ class BuildOptions(NamedTuple):
 
 
 def _refuse_unused(unused: Collection[str], library: str) -> None:
+    """Raises if there are any `unused` options: those of the user that `library` did not take."""
     if unused:
         raise ArgumentError(
             f"checkpoints.from_pretrained has no option {', '.join(unused)}. For all that "
@@ -150,7 +151,7 @@ def _transformers_model(
             folder, return_unused_kwargs=True, **settings
         )
     _refuse_unused(unused.keys() & settings.keys(), "transformers")
-    parsed.name_or_path = ""
+    parsed.name_or_path = ""  # It must not name the temporary folder.
     with torch.device("meta"):
         return hf.model_from_config(cls, parsed, dtype)
 
@@ -164,7 +165,7 @@ def _cast_parameters(model: nn.Module, dtype: torch.dtype, float32_modules: list
             parameter.data = parameter.data.to(torch.float32 if stays_float32 else dtype)
 
 
-def _built(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions) -> Any:
+def _build_blank(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions) -> Any:
     """Returns the config's model in eval mode, with its parameters on the meta device.
 
     They have `dtype`, but for the modules that the model's class keeps in float32. transformers has
@@ -184,9 +185,9 @@ def _built(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions)
     return model.eval()
 
 
-def _builds(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions) -> bool:
+def _can_build(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions) -> bool:
     try:
-        _built(config, dtype, options)
+        _build_blank(config, dtype, options)
     except Exception:
         return False
     return True
@@ -199,7 +200,7 @@ def _fields_at_fault(
     suspects = []
     for field, value in config.items():
         other_fields = {key: other for key, other in config.items() if key != field}
-        if _builds(other_fields, dtype, options):
+        if _can_build(other_fields, dtype, options):
             suspects.append(f"{field}={value!r:.60}")
     return suspects
 
@@ -214,7 +215,7 @@ def blank_model(
     options = options or BuildOptions()
     model_class(config, options.trusted_folder)  # A missing class raises its own error here.
     try:
-        return _built(config, dtype, options)
+        return _build_blank(config, dtype, options)
     except ArgumentError:
         raise
     except Exception as error:  # A config that its classes do not expect fails in any way.
@@ -232,6 +233,6 @@ def known_model(config: Mapping[str, Any], dtype: torch.dtype = torch.bfloat16) 
     if not names_class or importlib.util.find_spec(library_of(config)) is None:
         return None
     try:
-        return _built(config, dtype, BuildOptions())
+        return _build_blank(config, dtype, BuildOptions())
     except Exception:  # A config that its classes do not expect fails in any way.
         return None

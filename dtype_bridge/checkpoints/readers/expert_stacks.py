@@ -28,7 +28,8 @@ PARTS = {
 
 def _tensor_scale(q: QuantizedTensor) -> torch.Tensor | None:
     """Returns the scale that covers the whole tensor, if the scheme has one."""
-    return q.global_scale if q.scheme.block else q.scale
+    has_block_scales = bool(q.scheme.block)  # Without blocks, `scale` is the whole tensor's.
+    return q.global_scale if has_block_scales else q.scale
 
 
 def _with_tensor_scale_per_row(q: QuantizedTensor) -> QuantizedTensor:
@@ -36,6 +37,7 @@ def _with_tensor_scale_per_row(q: QuantizedTensor) -> QuantizedTensor:
     rows = q.shape[0]
     if q.global_scale is not None:
         return q._with(global_scale=q.global_scale.expand(rows))
+    # Its one plain scale becomes a scale for each row, which is a block of -1.
     scale = q.scale.expand(rows, 1)
     zero_point = None if q.zero_point is None else q.zero_point.expand(rows, 1)
     return q._with(scheme=with_block(q.scheme, -1), scale=scale, zero_point=zero_point)

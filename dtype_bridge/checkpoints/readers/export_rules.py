@@ -106,7 +106,11 @@ class ExportPlan:
     def _expert_matrix(
         self, stack: ExportedTensor, expert: int, part: int, parts: int, transposed: bool
     ) -> Value:
-        """Makes one matrix of a stack. They are written in a row, so the last stack is cached."""
+        """Makes one expert's gate, up or down matrix, by cutting it from the stack of all experts.
+
+        An expert has `parts` matrices in the stack, and `part` picks one. A stack's matrices are
+        written one after another, so the last stack that was made is cached.
+        """
         if self._last_stack is None or self._last_stack[0] is not stack:
             self._last_stack = None  # Frees the old stack before the new one is made.
             self._last_stack = stack, stack.make()
@@ -115,7 +119,7 @@ class ExportPlan:
 
     def _is_split_by_transformers(self, stack: ExportedTensor) -> bool:
         """Returns whether transformers itself splits this stack as it saves, quantized or not."""
-        if self._names is None or not stack.memory_name:
+        if self._names is None or not stack.memory_name:  # There is no model, or it is not in it.
             return False
         return bool(self._names.reverse_converter(stack.memory_name))
 
@@ -129,7 +133,11 @@ class ExportPlan:
         """
         # Such as ["experts.*.gate_proj", "experts.*.up_proj"], or None if it is not split.
         layers = expert_layers(tensor, self._names)
-        if layers is None or not (is_compressed or self._is_split_by_transformers(tensor)):
+        if layers is None:
+            yield tensor
+            return
+        loaders_want_split = is_compressed or self._is_split_by_transformers(tensor)
+        if not loaders_want_split:
             yield tensor
             return
         kind = None if tensor.layer is None else kind_of(tensor.layer)
@@ -153,14 +161,15 @@ class ExportPlan:
 
     def _is_renamed_without_its_scale(self, name: str) -> bool:
         """Returns whether transformers, as it loads, would rename a weight but not its scale."""
-        if self._names is None:
+        if self._names is None:  # There is no model, and so no renaming is known.
             return False
         return self._names.renamed(f"{name}_scale") != f"{self._names.renamed(name)}_scale"
 
     def _add(self, tensor: ExportedTensor) -> None:
         """Adds a tensor with all that is stored beside it, and records it for the config."""
         memory_name = tensor.memory_name
-        # Under its name in the model it needs no renaming, and so stays with its scale.
+        # If loading would rename a quantized weight and not its scale, the two would not meet. So
+        # it is stored under its name in the model, which needs no renaming.
         if tensor.group and memory_name and self._is_renamed_without_its_scale(tensor.name):
             tensor = tensor._replace(name=memory_name)
         self._add_values(tensor)
@@ -193,7 +202,8 @@ class ExportPlan:
     def _record_unquantized_stack(self, tensor: ExportedTensor) -> None:
         """Records an unquantized stack for the config to ignore. Passes over any other tensor."""
         holds_experts = tensor.like.ndim == 3 and (tensor.is_stack or is_expert(tensor.name))
-        if tensor.group is not None or not holds_experts:
+        is_unquantized_stack = holds_experts and tensor.group is None
+        if not is_unquantized_stack:
             return
         for spelling in (tensor.name, tensor.memory_name or tensor.name):
             name_in_vllm = vllm.experts_beside(parent_of(spelling))

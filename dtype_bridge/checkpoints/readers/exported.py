@@ -61,7 +61,9 @@ class ExportedTensor(NamedTuple):
     def unquantized(self) -> "ExportedTensor":
         """Returns the record of the same tensor, to be written dequantized."""
         shape = tuple(self.like.shape)
-        if self.obstacle == GROUPED_ROWS:  # Quantized, it has an axis for the groups.
+        # With row scales, a grouped transposed convolution is held as [groups, inputs of a group,
+        # ...]. Unquantized, those two axes are one.
+        if self.obstacle == GROUPED_ROWS:
             groups, inputs, *rest = shape
             shape = (groups * inputs, *rest)
         like = torch.empty(shape, dtype=self.like.dtype, device="meta")

@@ -19,6 +19,7 @@ _FP8 = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True,
 
 
 def _is_fp8(scheme: object) -> bool:
+    """Returns whether a config's KV cache scheme is FP8. It is a dict, or a name such as "FP8"."""
     if isinstance(scheme, Mapping):
         return (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
     return str(scheme).lower() == "fp8"
@@ -42,7 +43,7 @@ def scheme_of(checkpoint: Checkpoint) -> object:
 
 
 def scheme_for(scales: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Returns the `kv_cache_scheme` of these scales."""
+    """Returns the config's `kv_cache_scheme` for these FP8 scales: by tensor, or by head."""
     is_by_head = any(scale.numel() > 1 for scale in scales.values())
     if is_by_head:
         return _FP8 | {"strategy": "attn_head"}
@@ -80,6 +81,7 @@ def stored_names(
     config = checkpoint._quantization
     if config is None or not _is_fp8(config.kv_cache):
         return {}
+    # From each scale's usual name, "attn.k_scale", to the name that it is stored under.
     stored = {usual_name(name): name for name in checkpoint if name.endswith(CACHE_SCALES)}
     by_attention = {}
     # Every module of the model, with all its dotted names.
@@ -87,6 +89,7 @@ def stored_names(
         if not has_cache(module):
             continue
         path = aliases[0]  # A module that the model holds twice goes by its first name.
+        # Given a tensor's name, `spellings` returns the names that its module may have on disk.
         spellings = names.spellings(joined(path, "k_scale"))
         if scale_names := _scale_names(spellings, stored):
             by_attention[path] = scale_names

@@ -36,7 +36,12 @@ def _first_and_count(names: Sequence[str]) -> str:
 
 
 def expert_layers(tensor: ExportedTensor, names: DiskNames | None) -> list[str] | None:
-    """Returns the Linears that a stack is on disk, or None if the tensor is not split."""
+    """Returns the names of the Linears that a stack of experts is split into on disk.
+
+    For a gate_up_proj, they may be ["experts.*.gate_proj", "experts.*.up_proj"], with * for the
+    expert's number. Returns None if the tensor is no stack, if it stays stacked, or if there is no
+    model to tell.
+    """
     if names is None or tensor.memory_name is None or tensor.layer is None or not tensor.is_stack:
         return None
     return names.expert_layers(tensor.memory_name, tensor.layer)
@@ -99,16 +104,18 @@ def _experts_key(tensor: ExportedTensor) -> object:
     """
     if tensor.layer is not None:
         kind = kind_of(tensor.layer)
-        return tensor.layer if kind is not None and kind.batch_dims else None
+        holds_experts = kind is not None and kind.batch_dims > 0
+        return tensor.layer if holds_experts else None
     match = ONE_EXPERT.fullmatch(tensor.module_name)
-    return match and match["stem"]
+    return match["stem"] if match else None
 
 
 def _check_calibrated(tensor: ExportedTensor) -> None:
     """Raises if compressed-tensors stores a global scale for the inputs, and there is none."""
     inputs = tensor.activations
-    # Convolutions are written in our own layout, which needs none.
-    if not inputs or not inputs.global_scale or tensor.is_convolution:
+    if not inputs or not inputs.global_scale:  # Only schemes such as nvfp4 have one.
+        return
+    if tensor.is_convolution:  # It is written in our own layout, which needs none.
         return
     if not tensor.input_scale:
         raise CheckpointError(
@@ -121,10 +128,10 @@ class Writable:
     """The tensors, with those that the layout cannot hold dequantized."""
 
     def __init__(self, tensors: Sequence[ExportedTensor], names: DiskNames | None) -> None:
-        """Raises if no tensor stays quantized, and the layout refused the scheme of any.
+        """Finds the quantized tensors that the layout cannot hold, and dequantizes their records.
 
-        Otherwise it sets `obstacles`, and `tensors`, in which each tensor with an obstacle is
-        replaced by its unquantized form.
+        `obstacles` gets the reason for each, and `tensors` all the records to write. Raises if no
+        tensor stays quantized, and for at least one the reason is its scheme.
         """
         self.uses_gpt_oss_layout = any(map(_is_gpt_oss_mxfp4, tensors))
         self._names = names
@@ -141,7 +148,7 @@ class Writable:
         ]
 
     def _obstacles(self, quantized: Sequence[ExportedTensor]) -> dict[str, str]:
-        """Returns why each tensor that cannot be written quantized cannot, by its name."""
+        """Returns, by name, the reason for each tensor that has to be written unquantized."""
         by_tensor = {tensor.name: self._obstacle(tensor) for tensor in quantized}
         # Every loader wants all the experts of a layer quantized, or none.
         by_experts = {}  # By `_experts_key`, the last obstacle among the tensors of those experts.

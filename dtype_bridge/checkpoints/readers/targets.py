@@ -39,7 +39,11 @@ def _dense_targets(matrices: Mapping[str, Matrix]) -> _Targets:
 
 
 def _patterns_for_all_experts(stem: str, names: DiskNames | None) -> list[str]:
-    """Returns patterns for all below a stem such as "mlp.experts", on disk and in memory."""
+    """Returns the config's regexes for all the layers below a module such as "mlp.experts".
+
+    `stem` is that module's name on disk. If the model calls it otherwise, there is a second regex
+    for that name. `names` is None if there is no model.
+    """
     # The dot is added and cut off again, as a renaming may match only up to a dot.
     memory_stem = names.renamed(f"{stem}.")[:-1] if names else stem
     spellings = dict.fromkeys([stem, memory_stem])
@@ -47,7 +51,11 @@ def _patterns_for_all_experts(stem: str, names: DiskNames | None) -> list[str]:
 
 
 def _expert_targets(matrices: Mapping[str, Matrix], names: DiskNames | None) -> _Targets:
-    """Returns the "re:" patterns for each group's experts."""
+    """Returns the "re:" patterns for each group's experts, with the unquantized ones under None.
+
+    If all the experts of a module share a group, a pattern covers the whole module. Otherwise each
+    of their Linears gets its own.
+    """
     # By a stem such as "layers.0.mlp.experts", the group of each expert's Linear below it.
     groups_by_stem: dict[str, dict[str, ConfigGroup | None]] = defaultdict(dict)
     for layer, matrix in matrices.items():
@@ -66,7 +74,10 @@ def _expert_targets(matrices: Mapping[str, Matrix], names: DiskNames | None) -> 
 
 
 def _add_embeddings(targets: _Targets, embeddings: Mapping[str, Matrix]) -> None:
-    """Adds each embedding's names to its group's targets, and the class to the first one's."""
+    """Adds each quantized embedding's names to the targets of its group, in place.
+
+    The group of the first embedding also targets the class "Embedding".
+    """
     layers = sorted(embeddings)
     for layer in layers:
         targets[embeddings[layer].group] += _spellings(layer, embeddings[layer])
@@ -77,10 +88,11 @@ def _add_embeddings(targets: _Targets, embeddings: Mapping[str, Matrix]) -> None
 def _unquantized_layers(
     names: DiskNames | None, quantized: set[str], classes: tuple[type, ...]
 ) -> Iterator[str]:
-    """Yields the layers of these classes to ignore, with the tied heads that are not stored.
+    """Yields the names of the model's unquantized layers of these classes, for the config's ignore.
 
-    Each comes under its name in the model and its name on disk. With no model, it yields a pattern
-    for each usual name of a head that is not quantized.
+    They come from the model, because a tied head has no stored tensor to show it. Each is yielded
+    under its name in the model and its name on disk. With no model, it yields a pattern for each
+    usual name of a head that is not quantized.
 
     `names` holds the model, and is None if there is none. `quantized` has the quantized layers'
     names in the model.

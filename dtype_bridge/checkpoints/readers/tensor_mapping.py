@@ -114,8 +114,11 @@ def _numeric_order(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
 
 
-def _in_new_attention(name: str) -> str:
-    """Returns diffusers' name for a tensor of an attention. Older VAEs have others on disk."""
+def _current_attention_name(name: str) -> str:
+    """Returns diffusers' current name for an attention's tensor in an older VAE's checkpoint.
+
+    "attn.query.weight" gives "attn.to_q.weight". Any other name is returned as it is.
+    """
     new_names = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
     layer, _, leaf = name.rpartition(".")
     attention, _, old_name = layer.rpartition(".")
@@ -156,7 +159,7 @@ class _SourceMatcher:
             prefix + name,
             name.removeprefix(prefix),
             text_only,
-            _in_new_attention(name),
+            _current_attention_name(name),
         ):
             if spelling in self.targets:
                 return self.targets[spelling]
@@ -174,7 +177,7 @@ class _SourceMatcher:
         # "up_proj".
         for stack_name, part in expert_stacks.PARTS.get(match["matrix"], ()):
             target = self.target_named(f"{match['stem']}.{stack_name}")
-            if target is None or len(target.current.shape) != 3:
+            if target is None or len(target.current.shape) != 3:  # The model has no such stack.
                 continue
             # Where the gate's and up's rows are interleaved, the matrices cannot be joined so.
             if getattr(target.module, "is_concatenated", True):
@@ -213,7 +216,11 @@ class _SourceMatcher:
             self._set_source(renamed_target, name, _plain_source(stored_name))
 
     def _set_source(self, target: ModelTensor, name: str, source: TensorSource) -> None:
-        """Gives a target its source. The first wins, unless a later `name` is the target's own."""
+        """Records that `source`, whose stored tensor is called `name`, makes the target.
+
+        Several stored tensors may match one target. The first is kept, unless a later one has
+        exactly the target's name.
+        """
         is_exact_name = in_unicode_nfc(target.name) == name
         if is_exact_name or target.name not in self.sources:
             self.sources[target.name] = source
@@ -273,8 +280,10 @@ def match_sources(
     """Returns the source of each target, by its name. A target that has none is left out."""
     matcher = _SourceMatcher(targets, names, checkpoint)
     renamed = {stored_name: in_unicode_nfc(rename(stored_name)) for stored_name in checkpoint}
-    # Version 1 of `save` wrote the names that the model has in memory.
-    has_memory_names = checkpoint._notes.get("version") == 1 and all(
+    # Version 1 of our format has the names that the model has in memory, to which transformers'
+    # renamings must not be applied. That is believed only if the model has every stored weight.
+    is_version_1 = checkpoint._notes.get("version") == 1
+    has_memory_names = is_version_1 and all(
         name in matcher.targets for name in renamed.values() if name.endswith(".weight")
     )
     for stored_name, name in renamed.items():

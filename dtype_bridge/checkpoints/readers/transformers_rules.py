@@ -46,12 +46,18 @@ def _misread_experts(groups: Collection[ConfigGroup]) -> str | None:
 
 
 def cannot_stack(names: DiskNames, weights: Iterable[tuple[str, nn.Module]]) -> bool:
-    """Returns whether these quantized weights include experts that transformers cannot join."""
+    """Returns whether transformers cannot rebuild one of these quantized stacks of experts.
+
+    Quantized, a stack is stored as a Linear for each expert, and transformers joins those again
+    only in some families. `weights` has each weight's name in the model, with its module. Those
+    that are no stacks are passed over.
+    """
     # transformers goes by its own names, which lack the splitting that is done only for vLLM.
     own_names = DiskNames(names.model) if names.splits_experts else names
     for name, layer in set(weights):
         kind = kind_of(layer)
         is_stack = kind is not None and kind.batch_dims > 0
+        # `expert_layers` is None if the family has no names for the Linears of each expert.
         if is_stack and own_names.expert_layers(name, layer) is None:
             return True
     return False
@@ -90,7 +96,7 @@ def misread(
         return None
     if _ties_a_packed_weight(names.model, matrices):
         return "packed weights that several layers share"
-    if not names.has_stacks:
+    if not names.has_stacks:  # transformers stacks no experts as it loads this model.
         return None
     return _misread_experts({group for layer, group in groups.items() if is_expert(layer)})
 
@@ -138,7 +144,8 @@ def _bypasses_hook(architecture: str, config: Block) -> bool:
     """Returns whether the model is run without the hook in which compressed-tensors dequantizes.
 
     That hook is on the whole model. It never runs if `generate` starts with an encoder, or if
-    sentence-transformers, which takes models with no head, calls `forward` itself.
+    sentence-transformers, which takes models with no head, calls `forward` itself. `architecture`
+    is the name of the model's class, or "" if the config names none.
     """
     if config.get("is_encoder_decoder") or "ConditionalGeneration" in architecture:
         return True

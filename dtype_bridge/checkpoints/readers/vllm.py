@@ -192,7 +192,7 @@ def _cutting_failures(served: Served, tensor_parallel: int) -> Iterator[str]:
 
 
 def _distinct_groups(served: Served) -> list[tuple[ConfigGroup, bool]]:
-    """Returns each pair of a group and whether it is of experts, once, in the layers' order."""
+    """Returns the distinct (group, is_expert) pairs of the quantized layers, in their order."""
     pairs = [(group, bool(ONE_EXPERT.fullmatch(layer))) for layer, group in served.groups.items()]
     return list(dict.fromkeys(pairs))
 
@@ -212,7 +212,7 @@ def causes(
         *_cutting_failures(served, tensor_parallel),
     ]
     distinct_groups = _distinct_groups(served)
-    hidden_size = served.setting("hidden_size") or 0
+    hidden_size = served.setting("hidden_size") or 0  # If unknown, 0 is a multiple of any step.
     is_float16 = stated_dtype(served.config) == "float16"
     usual_gpus = [find_gpu(name) for name in USUAL_GPUS]
     by_gpu = {}
@@ -228,7 +228,10 @@ def causes(
 
 
 def notes_by_cause(by_gpu: Mapping[str, str | None]) -> list[str]:
-    """Returns each cause once, with its GPUs unless it holds on all."""
+    """Returns one warning for each distinct cause in {GPU: why vLLM fails there, or None}.
+
+    A cause that holds on only some of the GPUs names them, as in "On a100, h100: <cause>".
+    """
     gpus_by_cause = defaultdict(list)
     for gpu, cause in by_gpu.items():
         if cause is not None:

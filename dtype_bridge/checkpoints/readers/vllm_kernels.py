@@ -51,7 +51,8 @@ def is_w4a8_fp8(group: ConfigGroup) -> bool:
 def _dense_remedy(group: ConfigGroup) -> str | None:
     """Returns what to change so that vLLM loads the group, or None if it does already."""
     weights = group.weights
-    if weights.name in ("mxfp4", "mxfp8"):  # They load with any inputs, but see the rules below.
+    # MX weights load with any inputs. Other rules check what vLLM then does to those inputs.
+    if weights.name in ("mxfp4", "mxfp8"):
         return None
     if weights.name == "nvfp4":
         loads = group.activations is None or group.activations == weights
@@ -106,19 +107,24 @@ def _experts_remedy(group: ConfigGroup) -> str | None:
     inputs_match = inputs is not None and (inputs.block == ()) == (weights.block == ())
     if is_plain_fp8 and not inputs_match:
         return "Use fp8_row with fp8_row inputs, or int4_group with unquantized ones."
+    # Integer experts take quantized inputs only if the weights have 8 bits and those are dynamic.
     if element.kind == "int" and inputs is not None and (group.static or element.bits < 8):
         return "Use int4_group with unquantized inputs, or fp8_row with fp8_row inputs."
-    if element.kind == "int" and not weights.block:
+    if element.kind == "int" and not weights.block:  # One scale for the whole tensor.
         return _INTEGER_EXPERTS_REMEDY
     # Beyond those, the rules of dense layers hold.
     return _dense_remedy(group)
 
 
 def _not_loaded(use: Use) -> str | None:
-    """Returns the failure if vLLM has no method for this pair of schemes."""
+    """Returns the failure if vLLM cannot load these weights with these inputs, or else None.
+
+    A remedy is a sentence that says what to change, and None if the group loads as it is.
+    """
     if is_w4a8_fp8(use.group):  # It loads only in groups of 128, and if dense, only on Hopper.
         has_kernel = use.is_expert or use.capability in _HOPPER
-        remedy = None if has_kernel and use.group.weights.block == _W4A8_GROUP else _PORTABLE_REMEDY
+        loads = has_kernel and use.group.weights.block == _W4A8_GROUP
+        remedy = None if loads else _PORTABLE_REMEDY
     elif use.is_expert:
         remedy = _experts_remedy(use.group)
     else:
@@ -143,19 +149,22 @@ def _integer_experts(use: Use) -> str | None:
     """
     weights = use.group.weights
     element = format_of(weights.element)
-    if not use.is_expert or element.kind != "int" or use.group.activations is not None:
+    is_weight_only_integer = element.kind == "int" and use.group.activations is None
+    if not (use.is_expert and is_weight_only_integer):
         return None
     prefers_humming = use.capability in _HOPPER and not weights.zero_point
     gets_marlin = use.hidden_size % _MARLIN_HIDDEN_STEP == 0 and not prefers_humming
     is_by_row = weights.block == (-1,)
-    if (weights.zero_point and element.bits == 8) or (is_by_row and not gets_marlin):
+    is_asymmetric_8_bit = weights.zero_point and element.bits == 8
+    if is_asymmetric_8_bit or (is_by_row and not gets_marlin):
         return f"does not start {use}. {_INTEGER_EXPERTS_REMEDY}"
     return None
 
 
 def _int8_products(use: Use) -> str | None:
     """Returns the failure if a dense layer multiplies int8 by int8 on Blackwell."""
-    if use.group.format == "int-quantized" and not use.is_expert and use.capability in _BLACKWELL:
+    is_int8_product = use.group.format == "int-quantized"  # 8-bit weights, with quantized inputs.
+    if is_int8_product and not use.is_expert and use.capability in _BLACKWELL:
         return f"has no int8 product on Blackwell, so it fails on {use}. {_PORTABLE_REMEDY}"
     return None
 
