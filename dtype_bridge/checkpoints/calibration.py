@@ -80,7 +80,8 @@ def _device_to_use(device: object) -> torch.device:
 def _fixed_parameters(source: FolderSource, plan: Plan) -> set[str]:
     """Returns the names of the model's tensors that smoothing cannot change.
 
-    Those are stacked or rearranged on loading, tied, or copied as the codes that they are.
+    Those are the ones that are stacked or rearranged on loading, that are tied, or that are stored
+    quantized and are not converted, so that their codes are copied unchanged.
     """
     fixed = set()
     for name, model_tensor in source.targets.items():  # All the model's tensors.
@@ -89,8 +90,8 @@ def _fixed_parameters(source: FolderSource, plan: Plan) -> set[str]:
         is_carried_over = layer_plan is None or layer_plan.scheme is None
         stays_quantized = is_carried_over and stored.stored_names[0] in source.checkpoint._quantized
         is_tied = source.is_tied(model_tensor)
-        # RENAMED means that it is read from one stored tensor, and not stacked or rearranged.
-        if stored.assembly is not Assembly.RENAMED or stays_quantized or is_tied:
+        is_stacked_or_rearranged = stored.assembly is not Assembly.RENAMED
+        if is_stacked_or_rearranged or stays_quantized or is_tied:
             fixed.add(name)
     return fixed
 
@@ -113,9 +114,9 @@ class FolderCalibration:
         self._source = source
         self._device = _device_to_use(device)
         model = blank_model(checkpoint.config, own_dtype(checkpoint))
-        # `names` is None if the config gives no model, or one that the tensors do not fit. The
-        # model was just built, so it is the latter.
-        if source.names is None:
+        # The config builds a model, so the source can lack one only because the tensors do not fit.
+        source_has_model = source.names is not None
+        if not source_has_model:
             raise CheckpointError(f"The tensors of {checkpoint} do not have its config's shapes.")
         # It raises if a tensor of the model is not stored. Those that are left over do no harm.
         source.check_fills(source.targets.values())
@@ -155,7 +156,10 @@ class FolderCalibration:
     def for_driver(
         self, plan: Plan, smooth: bool, output: OutputFolder, ranks: Ranks
     ) -> Calibration:
-        """Returns the stages to calibrate. Their results go in a work folder of `output`."""
+        """Returns what `drive` needs to calibrate the model one block at a time.
+
+        Each block's results are saved in a work folder of `output`, so a stopped run can resume.
+        """
         has_other_ranks = ranks.size > 1
         blockwise = BlockwiseModel(
             self._model, self._source, self._samples, self._device, has_other_ranks

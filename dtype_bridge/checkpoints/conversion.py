@@ -82,17 +82,19 @@ class _FolderConversion:
         """Raises if the plan converts nothing, or quantizes the inputs of a plain weight."""
         schemes = [entry.scheme for entry in self.plan.layers.values()]
         # A plan of one plain dtype also casts tensors that are in no layer's entry.
-        if not any(schemes) and not isinstance(self.plan.scheme, torch.dtype):
+        converts_anything = any(schemes) or isinstance(self.plan.scheme, torch.dtype)
+        if not converts_anything:
             causes = reasons_to_leave(self.plan)
             if self.source.names is None:  # There is no model whose names could be mapped.
                 causes.append("No library builds the model of its config, so only matrices count.")
             lack = f"{self.source.checkpoint._path} has no Linear weight left to convert."
             raise CheckpointError(" ".join([lack, *causes]))
         # `activations` is for a layer's inputs, and `scheme` for its weight, perhaps a plain dtype.
-        if any(
+        has_quantized_inputs_on_plain_weight = any(
             entry.activations and entry.scheme and not entry.is_quantized
             for entry in self.plan.layers.values()
-        ):
+        )
+        if has_quantized_inputs_on_plain_weight:
             raise CheckpointError("compressed-tensors has no quantized inputs on a plain weight.")
 
     def _config(self) -> dict[str, Any]:
@@ -141,7 +143,7 @@ class _FolderConversion:
             _FolderConversion(self._root / name, output, self._scheme, self._options).run()
 
     def _contents(self, plan: Plan, conversion: Conversion) -> FolderContents:
-        """Returns all that the new folder gets under this conversion."""
+        """Returns the tensors, config and other files to write, and what to warn the user of."""
         checkpoint = self.source.checkpoint
         rewriting = Rewriting(self.source, plan, conversion)
         tensors = rewriting.tensors()
@@ -155,8 +157,10 @@ class _FolderConversion:
             compute=rewriting.compute(),
             adapters=adapters.listed(checkpoint._folder),
             caveats=[*rewriting.caveats(tensors), *companions.notes_on_left_out(self._companions)],
+            # The source's KV cache scheme is kept, unless the plan has scales of its own.
             kv_cache_scheme=None if plans_kv_cache else kv_cache.scheme_of(checkpoint),
             targets_by_class=True,
+            # modules.json marks a model of sentence-transformers.
             is_for_sentences=(checkpoint._folder / "modules.json").exists(),
         )
 

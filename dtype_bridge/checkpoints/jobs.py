@@ -1,4 +1,4 @@
-"""What a model is for, done on seeded inputs as its users do it."""
+"""Makes seeded inputs for a model, and runs it on them as its users would: that is its job."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -100,7 +100,10 @@ def do_job(model: Any, inputs: Mapping[str, Tensor]) -> None:
 
 
 def output_of(model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
-    """Returns the main output of one pass. A decoder is given the same tokens in every model."""
+    """Returns the main output of one forward pass, such as the logits, as float32 rows.
+
+    An encoder-decoder's decoder is given fixed tokens, so that two models' outputs can be compared.
+    """
     if model.config.is_encoder_decoder:
         batch = len(next(iter(inputs.values())))
         inputs = {

@@ -99,7 +99,8 @@ def _read_cache_scales(
 ) -> tuple[dict[str, dict[str, Tensor]], set[str]]:
     """Returns each attention's "k_scale" and "v_scale", and the stored names that were read.
 
-    `scale_names` is what `kv_cache.stored_names` returns.
+    `scale_names` gives the stored names, as in {"attn": {"k_scale": "attn.k_proj.k_scale", ...}}.
+    The first result has the same keys, with each scale in place of its name.
     """
     scales_by_attention = {}
     read_names: set[str] = set()
@@ -116,6 +117,7 @@ def _loaded_tensors(
 ) -> dict[str, LoadedTensor]:
     """Returns how to read each target, by its name."""
     assert source.names is not None
+    # All the names that the config may use for each layer: on disk, in transformers and in vLLM.
     spellings_by_layer = source.names.spellings_of_layers(source.survey)
     tensors = {}
     for target in targets:
@@ -125,10 +127,14 @@ def _loaded_tensors(
     return tensors
 
 
-def _notes(
+def _warnings_of_unapplied(
     checkpoint: Checkpoint, unused: list[str], activations: bool, has_caches: bool
 ) -> Iterator[str]:
-    """Yields a warning for each part of the checkpoint that is not applied."""
+    """Yields a warning for each part of the checkpoint that is not applied.
+
+    `unused` names the stored tensors that the model has no place for. `activations` says that the
+    user wants the config's input and KV cache schemes, and `has_caches` that cache scales are read.
+    """
     if unused:
         more = f" and {len(unused) - 1} more tensors" if len(unused) > 1 else ""
         yield f"The model has no place for {unused[0]}{more}."
@@ -153,8 +159,8 @@ def load(
     turns a stored name into the model's. The model changes only once everything has been read.
     """
     checkpoint = Checkpoint(folder)
-    is_adapted = any(adapters.stored_in(checkpoint._folder).values())
-    if is_adapted and not DiskNames(model).has_adapters:
+    has_active_adapter = any(adapters.stored_in(checkpoint._folder).values())
+    if has_active_adapter and not DiskNames(model).has_adapters:
         raise CheckpointError(
             f"{checkpoint._folder} holds a peft adapter, and this model has no place for it. Give "
             "the model that adapter first, or use checkpoints.from_pretrained."
@@ -189,7 +195,8 @@ def _drive_load(
 
     unused = [name for name in needed_by_no_target if name not in used_by_caches]
     unused_to_warn_of = unused if is_whole else []
-    for note in _notes(checkpoint, unused_to_warn_of, activations, has_caches=bool(cache_scales)):
+    has_caches = bool(cache_scales)
+    for note in _warnings_of_unapplied(checkpoint, unused_to_warn_of, activations, has_caches):
         warnings.warn(note, stacklevel=4)
 
     tensors = _loaded_tensors(source, targets, activations)

@@ -1,4 +1,4 @@
-"""What the one planner has to know of a folder, beyond the model of its config.
+"""Plans the conversion of a checkpoint: `models.plan`, with the further rules that hold on disk.
 
 `source.survey` lists the model's layers, and `source.sources` has each weight's stored tensors.
 A `MatrixStandIn` is a dummy Linear for a stored matrix that the model lacks.
@@ -33,7 +33,10 @@ def _is_head(source: FolderSource, name: str) -> bool:
 
 
 def _seems_no_linear(source: FolderSource, name: str) -> bool:
-    """Returns whether a matrix with no real module is, by its name and shape, no Linear's."""
+    """Returns whether a stored matrix looks like an embedding, an output head or a router.
+
+    The model has no module for it, so only its layer's name and its shape can tell.
+    """
     rows = source.survey.layers[name].shape[0]
     is_near_root = name.count(".") < 2  # As "model.tokens" is, and no layer in a block.
     is_token_table = rows == source.checkpoint.config.get("vocab_size") and is_near_root
@@ -46,12 +49,11 @@ def _is_stored_quantized(source: FolderSource, tensor_name: str) -> bool:
     return stored is not None and stored.stored_names[0] in source.checkpoint._quantized
 
 
-def _reason_to_leave(source: FolderSource, name: str) -> str:
+def _reason_to_leave_on_disk(source: FolderSource, name: str) -> str:
     """Returns why a layer is by default left unconverted on disk, or "" if it is not.
 
-    These reasons are beyond those that hold for a model in memory too.
-
-    `name` is the layer's in the plan. The reason completes a phrase such as "it is an output head".
+    Reasons that also hold for a model in memory, such as being a router, are not looked for here.
+    `name` is the layer's name in the plan. The reason completes "it is ...", as "an output head".
     """
     module = source.survey.layer(name)
     if isinstance(module, MatrixStandIn):
@@ -79,7 +81,7 @@ def _left_by_default(source: FolderSource, embeddings: bool) -> dict[str, Reserv
         if _is_stored_quantized(source, entry.tensor_name):
             reserved.pop(name, None)
             continue
-        reason = _reason_to_leave(source, name)
+        reason = _reason_to_leave_on_disk(source, name)
         if reason:
             reserved[name] = Reservation(reason)
         elif is_quantized_source and kind_of(source.survey.layer(name)) is not EMBEDDING:
@@ -88,26 +90,31 @@ def _left_by_default(source: FolderSource, embeddings: bool) -> dict[str, Reserv
     return reserved
 
 
-def _check_names_suffice(options: PlanOptions) -> None:
-    """Raises if the options need more than each matrix's name and shape."""
-    # Every stand-in is a Linear, so that class and its bases can be matched without the model.
-    needs = [
-        f"The class {cls.__name__}" for cls in options.classes() if cls not in nn.Linear.__mro__
-    ]
+def _check_options_need_no_model(options: PlanOptions) -> None:
+    """Raises for an option that selects layers by type, for a checkpoint that has no model.
+
+    Without a model, only the matrices' names and shapes are known, and each is taken for a Linear.
+    So `embeddings=True` cannot work, nor can a class in `skip` or `overrides`, unless it is Linear
+    or one of its bases.
+    """
+    linear_and_its_bases = nn.Linear.__mro__
+    other_classes = [cls for cls in options.classes() if cls not in linear_and_its_bases]
+    refused_options = [f"The class {cls.__name__}" for cls in other_classes]
     if options.embeddings:
-        needs.append("embeddings=True")
-    if needs:
+        refused_options.append("embeddings=True")
+    if refused_options:
         raise CheckpointError(
-            f"{needs[0]} needs the model, and neither transformers nor diffusers builds one of "
-            "this checkpoint's config. Name the layers instead."
+            f"{refused_options[0]} needs the model, and neither transformers nor diffusers builds "
+            "one of this checkpoint's config. Name the layers instead."
         )
 
 
 def _without_absent_layers(source: FolderSource, plan: Plan) -> Plan:
     """Returns the plan without the layers that the checkpoint lacks.
 
-    It may lack those that stay unconverted, and a tied weight under all its names but one. Raises
-    if it lacks any other. An unconverted layer that the model has stays in the plan.
+    A layer whose weight is not stored stays in the plan only if it is unconverted and the model has
+    it. Raises if the plan converts such a layer, unless its weight is tied to another layer's: a
+    tied weight may be stored under only one of its names.
     """
     layers = {}
     for name, entry in plan.layers.items():
@@ -131,13 +138,17 @@ def _without_absent_layers(source: FolderSource, plan: Plan) -> Plan:
 
 
 def plan_of(source: FolderSource, scheme: Plan | object, options: PlanOptions) -> Plan:
-    """Returns the plan for a source, from a scheme and the options of `models.plan`.
+    """Returns the plan that says what each layer of a checkpoint is converted to.
 
-    `scheme` may be a plan for the model instead. Any option that is set then raises.
+    `scheme` is a scheme or a plain dtype, which is applied with the `options` of `models.plan`.
+    It may instead be a finished Plan, from which the layers that are not stored are dropped.
     """
     if isinstance(scheme, Plan):
-        options.check_unused()
+        options.check_unused()  # It raises if any is set, as none applies to a finished Plan.
         return _without_absent_layers(source, scheme)
-    if source.names is None:
-        _check_names_suffice(options)
-    return plan_for(source.survey, scheme, options, _left_by_default(source, options.embeddings))
+    # There is no model if neither transformers nor diffusers builds one that fits the tensors.
+    has_model = source.names is not None
+    if not has_model:
+        _check_options_need_no_model(options)
+    converted_only_on_request = _left_by_default(source, options.embeddings)
+    return plan_for(source.survey, scheme, options, reserved=converted_only_on_request)

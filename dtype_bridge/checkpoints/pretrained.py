@@ -49,7 +49,10 @@ class _LoadRequest(NamedTuple):
 
 
 def _base_model_in(checkpoint: Checkpoint, request: _LoadRequest, part: str = "default") -> Any:
-    """Builds, fills, places and returns the model of one checkpoint, without any adapters."""
+    """Builds, fills, places and returns the model of one checkpoint, without any adapters.
+
+    `part` is the model's name in a diffusers pipeline, and only selects its dtype.
+    """
     folder = checkpoint._folder
     dtype = request.dtypes.get(part, request.dtypes["default"])
     trusted_folder = folder if request.trust_remote_code else None
@@ -74,7 +77,8 @@ def _model_in(
 ) -> Any:
     """Returns the model of one checkpoint.
 
-    If the folder has peft adapters, it comes as a PeftModel, or gets them `in_place`.
+    If the folder has peft adapters, the model is wrapped in a PeftModel. With `in_place`, they are
+    added to the model itself instead. `part` is its name in a pipeline, and selects its dtype.
     """
     checkpoint = Checkpoint(path)
     model = _base_model_in(checkpoint, request, part)
@@ -128,14 +132,21 @@ def _pipeline_in(root: Path, request: _LoadRequest) -> Any:
 
 
 def _stored_dtypes(root: Path, variant: str | None) -> dict[str, torch.dtype]:
-    """Returns the weights' dtype as "default", and any that `save` noted for each part."""
+    """Returns the dtypes to load in if the user gives none, by the name of a pipeline's part.
+
+    A part has an entry if `save` recorded its dtype. The entry "default" is for any other model,
+    and is the dtype of the checkpoint, or of a pipeline's first denoiser.
+    """
     first_part = converted_parts(root)[0]  # It is "" for anything but a pipeline.
     first_checkpoint = Checkpoint(weights_of_variant(root / first_part, variant))
     return {"default": own_dtype(first_checkpoint), **noted_dtypes(root)}
 
 
 def _given_dtypes(dtype: object) -> dict[str, torch.dtype]:
-    """Returns the user's dtype for each part of a pipeline, and under "default" for the rest."""
+    """Returns the user's `dtype` by the name of a pipeline's part, with "default" for the rest.
+
+    `dtype` is one dtype for all, or such a mapping already, whose "default" is float32 if absent.
+    """
     given = dict(dtype) if isinstance(dtype, Mapping) else {"default": dtype}
     by_part = {"default": torch.float32} | given
     return {part: high_precision_dtype(each, "dtype") for part, each in by_part.items()}

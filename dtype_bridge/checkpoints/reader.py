@@ -80,7 +80,7 @@ class Checkpoint(Mapping[str, Value]):
         plain = self._plain_names(hadamard_names)
         names = sorted([*plain, *self._quantized])
         # Every tensor on the meta device. Building them also checks each weight's shapes.
-        self._described = {name: self._get(name, self._placeholder) for name in names}
+        self._described = {name: self._get(name, self._meta_or_shape_tensor) for name in names}
         self._warn_if_config_disagrees()
         self._warn_of_dequantized()
         # A writer may have swapped the checkpoint between our reading of headers and config.
@@ -137,7 +137,7 @@ class Checkpoint(Mapping[str, Value]):
         self._dtype = high_precision_dtype(stated) or torch.bfloat16
 
     def _note_for(self, section: str, name: str) -> object:
-        """Returns what our own notes record of a tensor, or None."""
+        """Returns the entry for a tensor's `name` in a section of dtype_bridge.json, or None."""
         by_name = self._notes.get(section)
         return by_name.get(name) if isinstance(by_name, dict) else None
 
@@ -176,7 +176,9 @@ class Checkpoint(Mapping[str, Value]):
         for name in self._quantized:
             declared = self._layer_config(name).scheme
             q = self._described[name]  # On the meta device, with the scheme that its tensors show.
-            if not declared or not isinstance(q, QuantizedTensor) or q.ndim != 2:
+            if not declared:  # The config gives its layer no scheme.
+                continue
+            if not isinstance(q, QuantizedTensor) or q.ndim != 2:  # It is no quantized matrix.
                 continue
             if declared.element != q.scheme.element or declared.block != q.scheme.block:
                 warnings.warn(
@@ -202,8 +204,11 @@ class Checkpoint(Mapping[str, Value]):
                 stacklevel=4,
             )
 
-    def _placeholder(self, name: str) -> Tensor:
-        """Returns a stored tensor on the meta device, or with its values if it holds a shape."""
+    def _meta_or_shape_tensor(self, name: str) -> Tensor:
+        """Returns a stored tensor on the meta device. Only a "weight_shape" is really read.
+
+        Its values are the shape of a packed weight, which is needed to describe that weight.
+        """
         is_shape = name.endswith("weight_shape")
         if is_shape and self._shards.headers[name].nbytes > _MAX_SHAPE_BYTES:
             raise CheckpointError(f"{name} is too long to be a shape.")
@@ -247,11 +252,13 @@ class Checkpoint(Mapping[str, Value]):
     def _exact_global_scale(self, name: str, scale: Tensor) -> Tensor:
         """Returns a weight's exact global scale from our notes, or else `scale`, as it was read.
 
-        Storing the reciprocal can change the last bit. The notes' value is used only if storing it
-        would give `scale`, since another tool may have rewritten the tensors.
+        compressed-tensors stores 1 / scale, and inverting that can change the last bit. The notes'
+        value is used only if it reads back as `scale`, as another tool may have changed the files.
         """
         noted = self._note_for("global_scales", name)
-        if not isinstance(noted, float) or scale.dim():
+        if not isinstance(noted, float):  # The notes have no value for this weight.
+            return scale
+        if scale.dim() > 0:  # One noted number cannot stand for several scales.
             return scale
         exact = torch.tensor(noted, dtype=torch.float32, device="cpu")
         as_read_back = exact.reciprocal().reciprocal()
@@ -294,7 +301,10 @@ def open(path: PathLike) -> Checkpoint:
 
 
 def own_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """Returns the config's dtype, or else that of the first high-precision tensor."""
+    """Returns the config's dtype, or else that of the first high-precision tensor, not a scalar.
+
+    If there is neither, it is the dtype in dtype_bridge.json, or else bfloat16.
+    """
     if checkpoint.config.keys() & {"dtype", "torch_dtype"}:
         return checkpoint._dtype
     for name in checkpoint:

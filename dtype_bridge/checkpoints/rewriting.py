@@ -65,10 +65,15 @@ class Rewriting:
         }
 
     def _quantized_expert(self, name: str, expert: int) -> QuantizedTensor:
+        """Returns one expert of the layer `name`, quantized, as a stack of length 1."""
         return _quantized(self._conversion, name, slice(expert, expert + 1))
 
     def _expert_matrix(self, name: str, stack: ExpertMatrices, expert: int, part: int) -> Value:
-        """Returns one expert's gate, up or down matrix, quantized."""
+        """Returns one expert's gate, up or down matrix, quantized.
+
+        `name` is the layer's in the plan. In a gate_up_proj, `part` is 0 for the gate and 1 for the
+        up. In any other stack it is 0.
+        """
         part_count = len(stack.stored_names[expert])
         stack_of_one = self._cached_expert(name, expert)
         return part_of(stack_of_one, 0, part, part_count, stack.is_transposed)
@@ -81,6 +86,7 @@ class Rewriting:
         return cast(dequantized(value, dtype), dtype)
 
     def _smoothed(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Returns the model's tensor `name` as calibration has changed it, in a plain dtype."""
         return cast(dequantized(self._conversion.calibrated[name]), dtype)
 
     def _obstacle(self, mapped: MappedTensor | None) -> str:
@@ -91,7 +97,8 @@ class Rewriting:
         # GPT-2's Conv1D is a Linear whose weight is transposed, which the stored tensor does not
         # show.
         may_have_conv1d = self._checkpoint.config.get("model_type") in _CONV1D_MODELS
-        if self._source.names is None and may_have_conv1d:
+        has_model = self._source.names is not None
+        if may_have_conv1d and not has_model:
             return "only transformers tells a Conv1D from a Linear, and it does not know this model"
         if mapped is None:  # The model has no place for it.
             return ""
@@ -112,8 +119,9 @@ class Rewriting:
         is_bias = attribute == "bias"
         # Its layer's name in the plan.
         layer = module_name if is_bias or mapped is None else mapped.target.label
-        # Only floats of 16 bits or more are cast, and of vectors only biases.
-        if like.dtype not in WIDE_FLOATS or (like.ndim < 2 and not is_bias):
+        if like.dtype not in WIDE_FLOATS:  # Only floats of 16 bits or more are cast.
+            return None
+        if like.ndim < 2 and not is_bias:  # Such as a norm's weight.
             return None
         entry = self._plan.layers.get(layer)
         # A norm's bias has no entry in the plan, and so keeps its dtype.
@@ -211,16 +219,19 @@ class Rewriting:
         )
 
     def _restacked(self, tensors: list[ExportedTensor]) -> Iterator[ExportedTensor]:
-        """Yields the tensors, with the experts stacked again if the family needs that.
+        """Yields the tensors, with the experts' matrices joined into 3D stacks where needed.
 
-        Some families, such as Llama 4, store their experts apart only while they are quantized.
-
-        So they are stacked only if nothing in the new folder is quantized.
+        Some families, such as Llama 4, store a matrix for each expert only while they are
+        quantized. If nothing in the new folder is quantized, they need their stacks back. In every
+        other case the tensors are yielded unchanged.
         """
         names = self._source.names
-        has_quantized = any(tensor.group for tensor in tensors)  # A group holds its schemes.
-        # With `has_stacks`, transformers stacks the experts itself as it loads them.
-        if names is None or names.has_stacks or has_quantized:
+        has_quantized = any(tensor.group for tensor in tensors)  # `group` is None otherwise.
+        if names is None:  # There is no model to say which matrices make a stack.
+            yield from tensors
+            return
+        transformers_stacks_on_loading = names.has_stacks
+        if transformers_stacks_on_loading or has_quantized:
             yield from tensors
             return
         for tensor in tensors:
@@ -266,17 +277,17 @@ class Rewriting:
             )
             if is_unknown_stack and not isinstance(tensor.like, QuantizedTensor):
                 cause = "their class is not one of transformers' usual ones"
-                if self._source.names is None:
+                if self._source.names is None:  # No library builds the checkpoint's model.
                     cause = "transformers is needed, and has to know the model"
                 yield f"Stacked experts, such as {tensor.name}, stay unquantized: {cause}."
                 return
 
     def cache_scales(self) -> dict[str, Tensor]:
         """Returns the scales of the plan's KV caches, by their names on disk."""
-        names = self._source.names
+        names = self._source.names  # It is None if there is no model, and nothing is then renamed.
         by_name = {}
         for attention, scales in cache_scales_of(self._plan.caches).items():
-            for key, scale in scales.items():
+            for key, scale in scales.items():  # `key` is "k_scale" or "v_scale".
                 name = joined(attention, key)
                 by_name[names.on_disk(name) if names else name] = scale
         return by_name

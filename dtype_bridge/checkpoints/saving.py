@@ -33,7 +33,7 @@ from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.plumbing.json_files import PathLike, as_path
 
 # The options of the libraries' `save_pretrained` that have to have these values.
-_AS_WE_SAVE = {
+_REQUIRED_OPTION_VALUES = {
     "variant": None,
     "push_to_hub": False,
     "safe_serialization": True,
@@ -45,7 +45,10 @@ _AS_WE_SAVE = {
 def _exported(
     source: ModelSource, tensor: ModelTensor, names: DiskNames, tied: list[ModelTensor]
 ) -> ExportedTensor:
-    """Returns what to write for a tensor. `tied` is all that share its values, itself too."""
+    """Returns the record of what to write for one of the model's tensors.
+
+    `tied` lists all the model's tensors that share its values, and includes `tensor` itself.
+    """
     held = source.held(tensor)  # How to read it, and what its layer does to its input.
     memory_name = names.bare(tensor.name)  # Without what FSDP and peft add to it.
     # Why it cannot be written quantized, or "" if nothing is known against that.
@@ -95,8 +98,11 @@ def _rearranged(tensors: list[ExportedTensor], names: DiskNames) -> Iterator[Exp
             yield ExportedTensor(disk_name, values, values.detach)
 
 
-def _ties(survey: Survey, names: DiskNames) -> list[list[ModelTensor]]:
-    """Groups the model's tensors, but for its adapters', by the values that they share."""
+def _tied_groups(survey: Survey, names: DiskNames) -> list[list[ModelTensor]]:
+    """Returns the model's tensors in groups that are tied. An untied one is a group of its own.
+
+    The tensors of peft's adapters are left out.
+    """
     by_identity: dict[int, list[ModelTensor]] = defaultdict(list)
     for tensor in survey.saved_tensors():
         is_of_adapter = names.has_adapters and survey.in_adapter(tensor.name)
@@ -112,7 +118,7 @@ def _exported_tensors(source: ModelSource, names: DiskNames) -> list[ExportedTen
     name, because loaders do not tie quantized layers.
     """
     exported = []
-    for tied in _ties(source.survey, names):
+    for tied in _tied_groups(source.survey, names):
         first, *others = [_exported(source, each, names, tied) for each in tied]
         exported.append(first)
         is_quantized = first.group is not None
@@ -139,10 +145,14 @@ def _add_tokenizer(model: Any, folder: Path, draft: Path) -> None:
     The tokenizer is left out if `folder`, which the draft will go into, has one already.
     """
     name_or_path = getattr(getattr(model, "config", None), "name_or_path", None)
-    if not name_or_path or (origin := cached_folder(name_or_path)) is None:
+    if not name_or_path:  # The model does not say where it was loaded from.
+        return
+    origin = cached_folder(name_or_path)
+    if origin is None:  # That folder is neither on disk nor in the hub's cache.
         return
     files = sorted(companions.code_of(origin))  # The .py files that its configs need.
-    if not any(TOKENIZER_FILES.fullmatch(path.name) for path in folder.glob("*")):
+    folder_has_tokenizer = any(TOKENIZER_FILES.fullmatch(path.name) for path in folder.glob("*"))
+    if not folder_has_tokenizer:
         beside = [path for path in sorted(origin.iterdir()) if path.is_file()]
         files += filter(companions.is_for_preprocessing, beside)
         files += (origin / MORE_TEMPLATES).glob("*.jinja")
@@ -212,14 +222,19 @@ def _write_model(source: ModelSource, output: OutputFolder) -> None:
     drive(source, converts_nothing, FolderSink(output, lambda plan, conversion: contents))
 
 
-def _is_a_wrapper(model: Any) -> bool:
-    """Returns whether it holds a transformers model and saves itself, as sentence models do."""
+def _is_self_saving_wrapper(model: Any) -> bool:
+    """Returns whether the model contains a transformers model and has its own `save_pretrained`.
+
+    A SentenceTransformer does. A transformers or diffusers model does not count, and nor do peft's
+    and torch.compile's wrappers.
+    """
     if not isinstance(model, nn.Module) or not hasattr(type(model), "save_pretrained"):
         return False
-    inner = unwrapped(model)
+    inner = unwrapped(model)  # Without peft's and torch.compile's wrappers.
     if hf.is_transformers_model(inner) or hf.is_diffusers_model(inner):
         return False
-    return inner is model and any(map(hf.is_transformers_model, model.modules()))
+    is_peft_or_compiled = inner is not model
+    return not is_peft_or_compiled and any(map(hf.is_transformers_model, model.modules()))
 
 
 def save(
@@ -243,7 +258,7 @@ def save(
     output = OutputFolder(as_path(folder), overwrite, shard_bytes, for_vllm=for_vllm)
     if pipelines.is_pipeline(model):
         _save_pipeline(model, output)
-    elif _is_a_wrapper(model):
+    elif _is_self_saving_wrapper(model):
         with drafting(output.folder, overwrite) as draft:
             model.save_pretrained(str(draft))
     else:
@@ -253,7 +268,7 @@ def save(
 def _check_library_options(options: Mapping[str, Any]) -> None:
     """Refuses those options of the libraries' `save_pretrained` that ask for another format."""
     for name, value in options.items():
-        if name in _AS_WE_SAVE and value != _AS_WE_SAVE[name]:
+        if name in _REQUIRED_OPTION_VALUES and value != _REQUIRED_OPTION_VALUES[name]:
             raise CheckpointError(
                 f"A quantized model is saved as safetensors under the usual names, and not with "
                 f"{name}={value!r}. To upload it, call push_to_hub."

@@ -19,7 +19,7 @@ from dtype_bridge.plumbing.module_names import parent_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 
-def _is_compressed(checkpoint: Checkpoint) -> bool:
+def _is_compressed_tensors(checkpoint: Checkpoint) -> bool:
     config = checkpoint._quantization
     return config is not None and config.method == "compressed-tensors"
 
@@ -57,8 +57,10 @@ def _wrongly_declared(source: FolderSource) -> Iterator[str]:
     checkpoint = source.checkpoint
     for name in checkpoint:
         like = checkpoint.describe(name)
-        target = source.target_of(name)  # The model's tensor, or None if it has no such one.
-        if name in checkpoint._quantized or target is None:
+        target = source.target_of(name)
+        if name in checkpoint._quantized:
+            continue
+        if target is None:  # It is not, by itself, one of the model's tensors.
             continue
         name_in_vllm = None  # The name under which vLLM looks the layer up in the config.
         if like.ndim == 3 and is_expert(target.name):
@@ -81,11 +83,12 @@ def causes_by_gpu(
     model. An unquantized tensor that the config declares quantized is the cause on every GPU.
     """
     checkpoint = source.checkpoint
-    has_known_layout = checkpoint._quantization is None or _is_compressed(checkpoint)
-    if not (vllm.is_served(checkpoint.config) and has_known_layout):
+    has_known_layout = checkpoint._quantization is None or _is_compressed_tensors(checkpoint)
+    is_language_model = vllm.is_served(checkpoint.config)
+    if not (is_language_model and has_known_layout):
         return {}
     matrices = _matrices(checkpoint)
-    # vLLM keeps one for all the layers that it fuses, so theirs have to be equal.
+    # vLLM keeps one global scale for all the layers that it fuses, so theirs have to be equal.
     global_scales = {
         layer: float(checkpoint._shards.read(f"{layer}.weight_global_scale"))
         for layer, matrix in matrices.items()
@@ -112,8 +115,9 @@ def misread_by_transformers(source: FolderSource) -> str | None:
     """Returns what transformers' own loader is known to get wrong, if anything."""
     checkpoint = source.checkpoint
     names = source.names
-    # The rules need the model, and are known only for compressed-tensors.
-    if names is None or not _is_compressed(checkpoint):
+    if names is None:  # No library builds a model that fits the checkpoint, and the rules need one.
+        return None
+    if not _is_compressed_tensors(checkpoint):  # The rules are known for no other layout.
         return None
     # The model's 3D tensors of experts that are stored as separate matrices, each with its module.
     expert_stacks = [

@@ -44,18 +44,18 @@ class FolderContents(NamedTuple):
     is_for_sentences: bool = False  # Whether sentence-transformers will load it.
 
 
-def _require_most(
+def _refuse_if_mostly_unquantized(
     plan: Plan, writable: Collection[str], unwritable: Collection[str], causes: Sequence[str]
 ) -> None:
-    """Raises if most of the values that were asked for would stay unquantized.
+    """Raises if over half of the weights' elements that were to be converted cannot be.
 
     `writable` and `unwritable` name the plan's layers that the folder can and cannot hold
-    converted. Convolutions that the plan left out for transformers' sake count as unwritable.
-
-    `causes` are sentences for the error that say why those are unwritable.
+    converted. Convolutions that the plan left out, because transformers loads them only
+    unquantized, count as unwritable too. `causes` are sentences for the error that say why the
+    layers are unwritable.
     """
 
-    def values_in(names: Iterable[str]) -> int:
+    def count_elements(names: Iterable[str]) -> int:
         entries = [plan.layers[name] for name in names]
         # A weight that is tied to another layer's is counted once, under that layer.
         return sum(math.prod(entry.shape) for entry in entries if entry.tied_to is None)
@@ -63,16 +63,18 @@ def _require_most(
     conv_layers = [
         name for name, entry in plan.layers.items() if entry.reason == TRANSFORMERS_CONVOLUTION
     ]
-    left_values = values_in([*unwritable, *conv_layers])
-    converted_values = values_in(writable)
+    unconverted_count = count_elements([*unwritable, *conv_layers])
+    converted_count = count_elements(writable)
     quantizes_any = any(plan.layers[name].is_quantized for name in writable)
-    if left_values <= converted_values or not quantizes_any:  # A plain cast is never refused.
+    if not quantizes_any:  # A cast to a plain dtype is never refused.
+        return
+    if unconverted_count <= converted_count:  # At least half is converted.
         return
     if conv_layers:
         causes = [*causes, f"{conv_layers[0]} is {TRANSFORMERS_CONVOLUTION}."]
-    left_share = left_values / (left_values + converted_values)
+    unconverted_share = unconverted_count / (unconverted_count + converted_count)
     raise CheckpointError(
-        f"{left_share:.0%} of the values that were asked for would stay "
+        f"{unconverted_share:.0%} of the values that were asked for would stay "
         f"unquantized. {' '.join(causes)} To convert the rest all the same, skip those layers. To "
         "quantize them as the model loads, use quantization_config=DTypeBridgeConfig(...)."
     )
@@ -108,7 +110,10 @@ class FolderSink:
         return export
 
     def _warn(self, export: ExportPlan, contents: FolderContents) -> None:
-        """Gives each warning once, though the contents are made for `unwritable` and `write`."""
+        """Warns of each note of the export and each caveat that has not been warned of yet.
+
+        Both `unwritable` and `write` call this, mostly with the same messages.
+        """
         categories: dict[str, type[Warning]] = dict.fromkeys(export.serving_notes, ServingWarning)
         categories |= dict.fromkeys(export.notes + contents.caveats, UserWarning)
         for note, category in categories.items():
@@ -117,9 +122,10 @@ class FolderSink:
                 warnings.warn(note, category, stacklevel=4)
 
     def unwritable(self, plan: Plan, conversion: Conversion) -> Collection[str]:
-        """Returns the layers that the folder cannot hold converted. Raises if that is most.
+        """Returns the names of the layers that the folder cannot hold converted. Writes nothing.
 
-        It also raises if the folder may not be written, and gives the export's warnings.
+        Raises if the folder may not be written, if no layer can be converted, or if most of the
+        weights' elements would stay unquantized. It also gives the export's warnings.
         """
         check_free(self._output.folder, self._output.overwrite)
         contents = self._contents_of(plan, conversion)
@@ -134,7 +140,7 @@ class FolderSink:
             cause = "The checkpoint has no Linear weight left to convert."
             raise CheckpointError(" ".join([cause, *export.notes]))
         unwritable = conversion.layers.keys() - writable
-        _require_most(plan, writable, unwritable, export.obstacle_notes)
+        _refuse_if_mostly_unquantized(plan, writable, unwritable, export.obstacle_notes)
         self._warn(export, contents)
         return unwritable
 

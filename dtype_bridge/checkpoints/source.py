@@ -36,12 +36,11 @@ class MappedTensor(NamedTuple):
     source: TensorSource
 
 
-def _check_nothing_learned_is_lost(
-    unused: list[str], used: set[str], checkpoint: Checkpoint
-) -> None:
+def _check_no_bias_is_dropped(unused: list[str], used: set[str], checkpoint: Checkpoint) -> None:
     """Raises if a layer's weight is `used`, but its stored bias is `unused` and not all zeros.
 
-    The model may lack a whole layer, such as a head.
+    Both are names of stored tensors: those that are loaded into the model, and those that are not.
+    It is no error if both weight and bias are unused, as the model may lack a layer such as a head.
     """
     for name in unused:
         layer, _, leaf = name.rpartition(".")
@@ -67,9 +66,10 @@ class FolderSource:
         names: DiskNames | None,
         sources: Mapping[str, TensorSource],
     ) -> None:
-        """Indexes the targets and their sources. A tied target that has none gets its twin's.
+        """Indexes the model's tensors (the targets), and the stored tensors that make each.
 
         `sources` is by the targets' names. `names` translates between those and the stored names.
+        A target that is not stored gets the source of a target that it is tied to, if there is one.
         """
         self.checkpoint = checkpoint
         self.survey = survey
@@ -86,7 +86,7 @@ class FolderSource:
                 )
                 source_by_identity.setdefault(target.identity, sources[name])
 
-        # A target with neither a source nor a twin that has one is left out.
+        # A target is left out if neither it nor any that it is tied to has a source.
         self.sources = {
             name: sources.get(name) or source_by_identity[target.identity]
             for name, target in self.targets.items()
@@ -104,13 +104,19 @@ class FolderSource:
         return value.float() if isinstance(value, Tensor) and value.dtype in FP8 else value
 
     def is_stand_in(self, target: ModelTensor) -> bool:
+        """Returns whether the target is only a dummy for a stored matrix that the model lacks."""
         return isinstance(target.module, MatrixStandIn)
 
     def is_tied(self, target: ModelTensor) -> bool:
+        """Returns whether several layers hold this tensor, as a tied embedding and head do."""
         return len(self.survey.holders.get(target.identity, ())) > 1
 
     def target_of(self, stored_name: str) -> ModelTensor | None:
-        """Returns the model's own tensor for a stored one. A part, such as one expert, has none."""
+        """Returns the model's tensor that this stored tensor alone makes, or None.
+
+        It is None if the model has no place for the stored tensor, or if that is stacked with other
+        experts or rearranged as it is loaded.
+        """
         mapped = self.mapped.get(stored_name)
         if mapped is None or self.is_stand_in(mapped.target):
             return None
@@ -142,8 +148,9 @@ class FolderSource:
     def check_fills(self, targets: Collection[ModelTensor], is_whole: bool = True) -> list[str]:
         """Raises unless the checkpoint has each target. Returns the stored names left over.
 
-        `is_whole` says that the targets are all that will be loaded. It also raises if the model
-        would get a layer's weight and has no place for its bias.
+        It also raises if the model would get a layer's weight and has no place for its bias.
+        `is_whole` says that the targets are all that will be loaded. Without it, the model's own
+        library loads the rest.
         """
         for target in targets:
             self._check_target(target)
@@ -155,7 +162,7 @@ class FolderSource:
         # In a partial load, the library loads the other tensors that map to the model.
         loaded_names = used if is_whole else self.mapped.keys()
         without_place = [name for name in unused if name not in loaded_names]
-        _check_nothing_learned_is_lost(without_place, used, self.checkpoint)
+        _check_no_bias_is_dropped(without_place, used, self.checkpoint)
         return unused
 
 
@@ -178,7 +185,10 @@ class MatrixStandIn(nn.Linear):
 
 
 def values_like(checkpoint: Checkpoint, name: str) -> Value:
-    """Returns a tensor on the meta device. FP8 with no scale counts as the values it holds."""
+    """Returns a stored tensor on the meta device, as `Checkpoint.describe` does.
+
+    Only FP8 with no scale differs: it holds plain values, so it gets the checkpoint's own dtype.
+    """
     like = checkpoint.describe(name)
     is_plain_fp8 = isinstance(like, Tensor) and like.dtype in FP8
     return meta_tensor(like.shape, checkpoint._dtype) if is_plain_fp8 else like
@@ -206,7 +216,9 @@ def _stand_ins(
     return modules
 
 
-def _fits(checkpoint: Checkpoint, survey: Survey, sources: Mapping[str, TensorSource]) -> bool:
+def _shapes_match_config(
+    checkpoint: Checkpoint, survey: Survey, sources: Mapping[str, TensorSource]
+) -> bool:
     """Returns whether the stored weights have the shapes that the config gives the model's."""
     for entry in survey.layers.values():
         source = sources.get(entry.tensor_name)
@@ -235,7 +247,7 @@ def folder_source(checkpoint: Checkpoint, for_vllm: bool = False) -> FolderSourc
         survey = Survey(model)
         candidate_names = DiskNames(model, splits_experts=for_vllm)
         matched = match_sources(list(survey.saved_tensors()), candidate_names, checkpoint)
-        if _fits(checkpoint, survey, matched):
+        if _shapes_match_config(checkpoint, survey, matched):
             disk_names = candidate_names
             sources = matched
     # From here on, `disk_names` is set only if the model exists and fits, and so has a `survey`.

@@ -27,6 +27,7 @@ class StageFiles:
         self._latest: tuple[str, tuple[Any, ...]] | None = None  # A stage and its result.
 
     def _file(self, stage: str) -> Path:
+        """Returns the stage's file. It is named by a hash, so that any stage name is safe."""
         return self._folder / f"{hashlib.sha256(stage.encode()).hexdigest()[:16]}.pt"
 
     def __contains__(self, stage: str) -> bool:
@@ -49,6 +50,7 @@ class StageFiles:
         self._ranks.gather(lambda: self._write(stage, result))
 
     def __getitem__(self, stage: str) -> tuple[Any, ...]:
+        """Returns a stage's result, memory-mapped. The last one that was read is cached."""
         if self._latest is None or self._latest[0] != stage:
             fields = torch.load(self._file(stage), "cpu", weights_only=True, mmap=True)
             self._latest = stage, fields
@@ -57,10 +59,11 @@ class StageFiles:
 
 @contextlib.contextmanager
 def stage_files(output: OutputFolder, ranks: Ranks, digest: str) -> Iterator[StageFiles]:
-    """Gives the results that belong to this digest of a job. Those of any other are removed.
+    """Yields the store for a calibration's results, with any that an earlier run of it has saved.
 
-    They are in a hidden work folder of `output`, which the first rank keeps locked meanwhile. Every
-    rank has to make the call, with the same digest.
+    `digest` is a hash that identifies the calibration, and the results of any other are removed.
+    The files are in a hidden work folder of `output`, which the first rank keeps locked meanwhile.
+    Every rank has to make the call, with the same digest.
     """
     ranks.check_same_job((digest, output.folder.resolve()))
     with contextlib.ExitStack() as stack:

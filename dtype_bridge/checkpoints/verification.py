@@ -25,38 +25,44 @@ from dtype_bridge.plumbing.json_files import PathLike, as_path
 # In decibels. A loader that rounds the scales to bfloat16 gives about 48 for a weight, and a wrong
 # scale under 10. Outputs differ more, as one flipped rounding of an input spreads.
 _MIN_SQNR = {"weights": 30, "outputs": 3}
+_WORST_SQNR = -200.0  # Reported in place of NaN or infinity, which JSON cannot hold.
 
 
 def _sqnr(exact: Tensor, other: Tensor) -> float:
-    """Returns the SQNR in decibels, to one decimal place."""
+    """Returns the SQNR of `other` against `exact` in decibels, to one decimal place.
+
+    It is always finite. Equal tensors get +200, which `decibels` gives for zero noise. A NaN or an
+    infinity in either tensor gets `_WORST_SQNR`, and so does any noise on an `exact` of zeros.
+    """
     noise = float((exact.float() - other.float()).double().square().sum())
     signal = float(exact.double().square().sum())
     sqnr = decibels(signal, noise)
-    return round(sqnr, 1) if math.isfinite(sqnr) else -200.0  # JSON has no infinity.
+    return round(sqnr, 1) if math.isfinite(sqnr) else _WORST_SQNR
 
 
 def _optional_names(checkpoint: Checkpoint) -> set[str]:
-    """Returns what a loader may leave out: input scales, and tensors that the model lacks."""
+    """Returns the names of the stored tensors that a library may rightly leave unloaded.
+
+    Those go into no tensor of the model, as input scales and the weights of an extra head do.
+    """
     source = folder_source(checkpoint)
     if source.names is None:  # There is no model to tell which tensors it needs.
         return set()
-    # `mapped` ties each stored name to a tensor. A stand-in is a dummy for one that the model
-    # lacks.
-    needed = {  # The stored names of the tensors that go into the model.
-        name for name, each in source.mapped.items() if not source.is_stand_in(each.target)
-    }
+    # The stored names that go into the model. A stand-in is a dummy for a tensor that it lacks.
+    needed = {name for name, each in source.mapped.items() if not source.is_stand_in(each.target)}
     optional = [name for name in checkpoint if name not in needed]
-    # The loader sees a quantized weight as its codes and scales, and may report any name renamed.
+    # The library reports a quantized weight by the stored names of its codes and scales.
     for name in checkpoint._quantized.keys() & optional:
-        optional += filter(None, checkpoint._quantized[name].tensors)
+        optional += filter(None, checkpoint._quantized[name].tensors)  # None is an absent one.
+    # It may report a name as it is stored, or after transformers' renamings.
     return {*optional, *map(source.names.renamed, optional)}
 
 
 def gpu_rows(gpus: Mapping[str, str | None]) -> dict[str, str]:
-    """Returns a row for each GPU. One that fails like an earlier one refers to that.
+    """Returns the rows of a report, one for each GPU, such as {"vLLM on h100": "runs"}.
 
-    `gpus` has, by each GPU's name, why vLLM would fail there, or None. A row maps a title to a
-    text, as "vLLM on h100" to "runs".
+    `gpus` has, by each GPU's name, why vLLM would fail there, or None if it runs. A cause is
+    spelled out only once, and a later GPU with the same one gets a text such as "as on h100".
     """
     rows = {}
     first_gpu_by_cause: dict[str, str] = {}
@@ -156,7 +162,10 @@ def _lowest_weight_sqnr(ours: Any, theirs: Any) -> float | None:
     sqnrs = []
     for name, weight in restore(ours).named_parameters():
         other = their_weights.get(name)
-        if other is not None and other.dtype.itemsize > 1 and other.shape == weight.shape:
+        if other is None:
+            continue
+        holds_codes = other.dtype.itemsize == 1  # Such as FP8 or int8, without their scales.
+        if not holds_codes and other.shape == weight.shape:
             sqnrs.append(_sqnr(weight, other))
     return min(sqnrs, default=None)
 
@@ -175,10 +184,10 @@ def _our_model(checkpoint: Checkpoint) -> Any:
 
 
 def _inputs_for(ours: Any) -> dict[str, Tensor] | None:
-    """Returns inputs on which our own model has done its job, or None if none are known.
+    """Returns random inputs that the model accepts, or None if we cannot make any.
 
-    The job is to generate, or else one call. The inputs are random, and are tried out here: if the
-    model rejects them, the result is None, but our own errors are raised.
+    They are tried out here, by generating if the model can, and by a forward pass. An error from
+    the model gives None, but dtype_bridge's own errors are raised.
     """
     try:
         inputs = jobs.sample_inputs(ours)
@@ -194,11 +203,12 @@ def _inputs_for(ours: Any) -> dict[str, Tensor] | None:
 
 def _why_library_cannot_judge(source: FolderSource) -> str | None:
     """Returns why transformers' own loader is no test of this checkpoint, or None."""
-    block = source.checkpoint._quantization_config or {}
-    if block.get(transformers_rules.STATUS_KEY) == transformers_rules.REFUSAL:
+    quantization_config = source.checkpoint._quantization_config or {}
+    # We write this status on purpose, so that transformers raises and does not load wrong values.
+    if quantization_config.get(transformers_rules.STATUS_KEY) == transformers_rules.REFUSAL:
         return "the folder makes transformers' own loader raise"
     misread = serving.misread_by_transformers(source)
-    return misread and f"transformers misreads {misread}"
+    return f"transformers misreads {misread}" if misread else None
 
 
 def _in_library(source: FolderSource) -> Verification:
@@ -249,12 +259,16 @@ def _verified(
     source = folder_source(checkpoint)
     # Why vLLM would fail on each GPU, or None. It is empty if the rules are not known.
     by_gpu = serving.causes_by_gpu(source, [required_gpu] if required_gpu else [], tensor_parallel)
-    causes = [by_gpu[required_gpu.name]] if required_gpu and by_gpu else list(by_gpu.values())
-    if causes and all(causes):
+    has_vllm_rules = bool(by_gpu)
+    if required_gpu and has_vllm_rules:
+        causes = [by_gpu[required_gpu.name]]
+    else:
+        causes = list(by_gpu.values())
+    fails_on_every_gpu_asked = has_vllm_rules and all(causes)
+    if fails_on_every_gpu_asked:
         return Verification("wrong", causes[0], loader=vllm.VLLM, gpus=by_gpu)
     findings = replace(_in_library(source), gpus=by_gpu)
     asks_about_vllm = required_gpu is not None or tensor_parallel > 1
-    has_vllm_rules = bool(by_gpu)
     if findings.status == "right" and asks_about_vllm and not has_vllm_rules:
         cause = "vLLM's rules are known only for language models in compressed-tensors."
         return replace(findings, status="unknown", cause=cause)
@@ -262,7 +276,7 @@ def _verified(
 
 
 def checked_deployment(gpu: object, tensor_parallel: object) -> Gpu | None:
-    """Returns the GPU that was named, if any."""
+    """Checks the user's `gpu` and `tensor_parallel`, and returns the GPU, or None for None."""
     if type(tensor_parallel) is not int or tensor_parallel < 1:
         raise ArgumentError(f"tensor_parallel is a number of GPUs, not {tensor_parallel!r}.")
     return None if gpu is None else find_gpu(gpu)
