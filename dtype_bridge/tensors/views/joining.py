@@ -25,7 +25,9 @@ def require_equal(first: Tensor, others: Sequence[Tensor], message: str) -> None
     is skipped. Under torch.compile, the check is an assertion in the graph.
     """
     for other in others:
-        if other is first or first.is_meta:
+        if other is first:
+            continue
+        if first.is_meta:  # It has no values to compare.
             continue
         ours = as_bytes(first)
         theirs = as_bytes(other)
@@ -73,7 +75,10 @@ def _joined_shape(parts: Sequence[QuantizedBase], dim: int) -> torch.Size:
 
 
 def _check_seams(parts: Sequence[QuantizedBase], dim: int) -> None:
-    """Refuses parts that would meet inside a block or a byte."""
+    """Refuses parts that, joined along `dim`, would meet inside a block or a byte.
+
+    In blocks of 32 along `dim`, each part but the last needs a multiple of 32 values.
+    """
     first = parts[0]
     # An extent of -1, where one scale spans the axis, counts as 1 here.
     multiple = math.lcm(shapes.block_extents_of(first)[dim], shapes.pack_size_along(first, dim))
@@ -93,9 +98,9 @@ def _joined_field(parts: Sequence[QuantizedBase], name: str, dim: int) -> Tensor
     first = parts[0]
     tensors: list[Tensor] = [getattr(q, name) for q in parts]
     blocks_span_dim = shapes.block_extents_of(first)[dim] == -1
-    # A tensor-level scale has only the batch axes, so it may lack this one.
-    varies_along_dim = dim < tensors[0].dim() and not blocks_span_dim
-    if name == "data" or varies_along_dim:
+    field_has_dim = dim < tensors[0].dim()  # A tensor-level scale has only the batch axes.
+    varies_along_dim = field_has_dim and not blocks_span_dim
+    if name == "data" or varies_along_dim:  # "data" is the codes.
         return torch.cat([as_bytes(tensor) for tensor in tensors], dim).view(tensors[0].dtype)
     # torch 2.11 cannot compile a message that has the scheme in it.
     message = (

@@ -63,7 +63,10 @@ def _has_2d_blocks(scheme: Scheme) -> bool:
 
 
 def _repacked(q: QuantizedBase, new_axis: int) -> Tensor:
-    """Returns codes of fewer than 8 bits, packed along another axis."""
+    """Returns the codes of `q`, which have fewer than 8 bits, packed along `new_axis` instead.
+
+    4-bit values [6, 8] take the bytes [6, 4] if packed along axis 1, and [3, 8] along axis 0.
+    """
     bits = format_of(q.scheme.element).bits
     old_axis = shapes.packed_axis_of(q)
     unpacked = unpack(as_bytes(q.data).movedim(old_axis, -1), bits)
@@ -80,8 +83,10 @@ def packed_along(q: Quantized, axis: int) -> Quantized:
     It returns `q` itself if they are already, or if it has no such blocks along `axis`.
     """
     axes = axes_of(q.axis)
+    if not _has_2d_blocks(q.scheme) or len(axes) != 2:  # A vector's blocks have only one axis.
+        return q
     # Codes are packed along the second of the two axes, so only the first needs a change.
-    if not _has_2d_blocks(q.scheme) or len(axes) != 2 or axes[0] != axis:
+    if axes[0] != axis:
         return q
     data = _repacked(q, axis) if shapes.is_packed(q) else q.data
     # Swapping both the sizes and the axes describes the same blocks, with `axis` second.
@@ -89,10 +94,14 @@ def packed_along(q: Quantized, axis: int) -> Quantized:
 
 
 def only_subdivides_blocks(q: QuantizedBase, scheme: Scheme, axis: int) -> bool:
-    """Returns whether `scheme` only cuts the 2-D blocks of `q` into 1-D ones along this axis."""
-    if len(scheme.block) != 1 or scheme.block == (-1,) or not _has_2d_blocks(q.scheme):
+    """Returns whether `scheme` only cuts the 2-D blocks of `q` into 1-D ones along this axis.
+
+    That is so from (128, 128) to (32,). The codes can then stay, and the scales be repeated.
+    """
+    wants_fixed_1d_blocks = len(scheme.block) == 1 and scheme.block != (-1,)  # -1 is a whole row.
+    if not wants_fixed_1d_blocks or not _has_2d_blocks(q.scheme):
         return False
-    extent = shapes.block_extents_of(q)[axis]
+    extent = shapes.block_extents_of(q)[axis]  # The old blocks' size along this axis, or -1.
     divides_evenly = extent > 1 and extent % scheme.block[0] == 0
     # Besides, the two schemes must differ in nothing but their blocks.
     return divides_evenly and with_block(q.scheme, scheme.block) == scheme
@@ -113,7 +122,11 @@ def restated(q: Quantized, scheme: Scheme) -> Quantized:
 
 
 def for_tensor_cores(q: Quantized, has_block_scaling: bool) -> Quantized:
-    """Returns an operand [rows, K] as tensor cores take it, or else as it is."""
+    """Returns the exact values of an operand [rows, K] in a scheme that tensor cores multiply.
+
+    If there is no such scheme, it keeps its own. `has_block_scaling` says that the GPU takes
+    `HARDWARE_BLOCKS`, as Blackwell does.
+    """
     if format_of(q.scheme.scale).bits > 8:  # Float32 scales are never restated.
         return q
     q = packed_along(q, q.ndim - 1)  # The codes of 2-D blocks have to be packed along K.

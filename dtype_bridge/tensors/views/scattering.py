@@ -26,7 +26,10 @@ def _axes_taken(item: object) -> int:
 
 
 def _keeps_last_axis(items: tuple[object, ...], rank: int) -> bool:
-    """Returns whether an index leaves the last axis whole, and still the last."""
+    """Returns whether an index leaves the last of a tensor's `rank` axes whole, and still the last.
+
+    For a matrix, `[rows]` and `[rows, :]` do. `[rows, 2:]` and `[..., columns]` do not.
+    """
     last_item = items[-1]
     if isinstance(last_item, slice) and last_item == slice(None):
         return True

@@ -52,7 +52,10 @@ def packed_axis_of(q: QuantizedBase) -> int:
 
 
 def pack_size_along(q: QuantizedBase, axis: int) -> int:
-    """Returns the fewest codes along this axis that fill whole bytes."""
+    """Returns the fewest codes along this axis that fill whole bytes.
+
+    Along the packed axis, that is 2 for 4-bit codes and 4 for 6-bit ones. Along any other it is 1.
+    """
     if axis != packed_axis_of(q):
         return 1
     return pack_size(format_of(q.scheme.element).bits)
@@ -77,8 +80,12 @@ def tile_batch_dims_of(q: QuantizedBase) -> int | None:
     return q.scale.dim() - 1 if q.swizzled else None
 
 
-def _fill_whole_tiles(first: Layout, second: Layout) -> bool:
-    """Returns whether neither pads its rows, so that their tiles lie in the same order."""
+def _both_fill_whole_tiles(first: Layout, second: Layout) -> bool:
+    """Returns whether the matrices of both layouts have a multiple of 128 rows.
+
+    Then neither pads its tiles with rows, so both hold the swizzled scales of the same rows in the
+    same order, however those rows are grouped into matrices.
+    """
     return first.rows % TILE_ROWS == 0 and second.rows % TILE_ROWS == 0
 
 
@@ -119,7 +126,7 @@ def with_scale_tiles(q: Quantized, tile_batch_dims: int | None) -> Quantized:
     old_layout = q._layout()
     new_layout = layout_of(q.shape, q.scheme, q.axis, q.batch_dims, tile_batch_dims)
     wants_tiles = tile_batch_dims is not None
-    if q.swizzled and wants_tiles and _fill_whole_tiles(old_layout, new_layout):
+    if q.swizzled and wants_tiles and _both_fill_whole_tiles(old_layout, new_layout):
         # Neither layout pads its rows, so the bytes stay in order and only their shape changes.
         tiles_shape = new_layout.scale_shape(swizzled=True)
         return q._with(scale=map_as_bytes(q.scale, lambda tiles: tiles.reshape(tiles_shape)))
@@ -158,12 +165,20 @@ def cloned(q: Quantized) -> Quantized:
 
 
 def read_only_copy(q: Quantized, tile_batch_dims: int | None) -> Quantized:
-    """Returns a swizzled copy that refuses writes, for a view that swizzled scales cannot give."""
+    """Returns a swizzled copy of `q`, to stand in for a view that swizzled scales cannot give.
+
+    The copy refuses writes, which would silently miss the original. `tile_batch_dims` is how many
+    leading axes count matrices with tiles of their own.
+    """
     return cloned(with_scale_tiles(q, tile_batch_dims))._linked(is_copy=True)
 
 
 def sharing_all_or_nothing(source: Quantized, result: Quantized) -> Quantized:
-    """Returns the result if it shares all the source's memory, or else a copy that shares none."""
+    """Returns `result` if it shares both codes and scales with `source`, or else a copy of it.
+
+    If only the codes were shared, a write to either tensor would leave the other with new codes
+    under old scales.
+    """
     if result is source:
         return result
     # A traced tensor has no memory to compare, so it is always copied.
@@ -210,16 +225,21 @@ def contiguous(q: Quantized) -> Quantized:
     layout = q._layout()
 
     def in_wanted_order(tensor: Tensor) -> Tensor:
-        """Returns a view with the axes in the order in which it should be contiguous."""
+        """Returns a view of codes or scales with the axes in the order that should be contiguous.
+
+        If the codes are packed, that has the quantized axes last. Otherwise it is their own order,
+        as it always is for tiles and tensor-level scales, which lack the axes of the values.
+        """
         is_tiles = q.swizzled and tensor is q.scale
         has_every_axis = q.ndim > 0 and tensor.dim() == q.ndim and not is_tiles
         return tensor.permute(layout.order) if is_packed(q) and has_every_axis else tensor
 
     def without_gaps(tensor: Tensor) -> Tensor:
-        """Returns it contiguous in that order, with its axes back in their own."""
+        """Returns codes or scales of the same shape, whose memory is dense in the wanted order."""
         ordered = in_wanted_order(tensor)
         dense = map_as_bytes(ordered, Tensor.contiguous)
-        return dense if ordered is tensor else layout.from_kernel(dense)
+        was_permuted = ordered is not tensor
+        return layout.from_kernel(dense) if was_permuted else dense  # It undoes the permutation.
 
     tensors = [tensor for tensor in (q.data, q.scale, q.zero_point) if tensor is not None]
     if all([in_wanted_order(tensor).is_contiguous() for tensor in tensors]):
@@ -350,7 +370,7 @@ def _resolved_shape(given: int | Sequence[object], old: Sequence[int]) -> list[i
     raise ArgumentError(f"A tensor of shape {tuple(old)} cannot be reshaped to {tuple(sizes)}.")
 
 
-def _stride(shape: Sequence[int], axis: int) -> int:
+def _contiguous_stride(shape: Sequence[int], axis: int) -> int:
     """Returns the stride that this axis has in a contiguous tensor."""
     return math.prod(shape[axis + 1 :])
 
@@ -366,7 +386,9 @@ def _matching_axis(
     """
     # There may be several, since an axis of size 1 has the stride of the axis before it.
     same_stride_axes = [
-        new_axis for new_axis in range(len(new)) if _stride(new, new_axis) == _stride(old, axis)
+        new_axis
+        for new_axis in range(len(new))
+        if _contiguous_stride(new, new_axis) == _contiguous_stride(old, axis)
     ]
     same_size_axes = [new_axis for new_axis in same_stride_axes if new[new_axis] == old[axis]]
     if same_size_axes:
@@ -384,11 +406,12 @@ def _matching_axis(
 def _axes_between_strides(shape: Sequence[int], inner_stride: int, outer_stride: int) -> list[int]:
     """Returns the axes that step by `inner_stride` or more, and end within `outer_stride`.
 
-    Strides are those of a contiguous tensor. Axes of size 1 are left out.
+    Strides are those of a contiguous tensor. Axes of size 1 are left out. The shape [4, 8, 3, 3]
+    has the strides (72, 9, 3, 1), so the axes between 1 and 72 are [1, 2, 3].
     """
     axes = []
     for axis, size in enumerate(shape):
-        stride = _stride(shape, axis)
+        stride = _contiguous_stride(shape, axis)
         if stride >= inner_stride and stride * size <= outer_stride and size > 1:
             axes.append(axis)
     return axes
@@ -403,11 +426,12 @@ def _axes_of_row(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> li
     axes = axes_of(q.axis)
     first = axes[0]
     last = axes[-1]
-    if list(axes) != list(range(first, last + 1)):
+    are_adjacent = list(axes) == list(range(first, last + 1))
+    if not are_adjacent:
         return None
     # In a contiguous tensor, these are the steps to a row's next value and past its end.
-    inner_stride = _stride(old, last)
-    outer_stride = _stride(old, first) * old[first]
+    inner_stride = _contiguous_stride(old, last)
+    outer_stride = _contiguous_stride(old, first) * old[first]
     row_axes = _axes_between_strides(new, inner_stride, outer_stride)
     if not row_axes:
         return None
@@ -455,7 +479,10 @@ def _new_quantized_axes(
 
 
 def _new_batch_dims(tensor_count: int, leading_sizes: Sequence[int]) -> int | None:
-    """Returns how many of the leading axes hold a batch of `tensor_count` tensors, if any do."""
+    """Returns the fewest leading axes whose sizes multiply to `tensor_count`, or None if none do.
+
+    For the sizes (2, 3, 5), 6 tensors take 2 axes, 1 tensor takes 0, and 4 tensors give None.
+    """
     for rank in range(len(leading_sizes) + 1):
         if math.prod(leading_sizes[:rank]) == tensor_count:
             return rank
@@ -463,11 +490,16 @@ def _new_batch_dims(tensor_count: int, leading_sizes: Sequence[int]) -> int | No
 
 
 def _keeps_tiles(q: QuantizedBase, new: Layout, new_axes: list[int]) -> bool:
-    """Returns whether the swizzled scales of `q` are those of the new layout, byte for byte."""
+    """Returns whether a reshape of `q` can keep its swizzled scales, byte for byte.
+
+    `new` and `new_axes` are the layout and the quantized axes after the reshape.
+    """
     old = q._layout()
-    has_same_rows = old.rows == new.rows or _fill_whole_tiles(old, new)
-    stays_last = q.axis == len(old.order) - 1 and new_axes == [len(new.order) - 1]
-    return stays_last and has_same_rows and old.columns == new.columns
+    pads_rows_alike = old.rows == new.rows or _both_fill_whole_tiles(old, new)
+    old_rank = len(old.order)
+    new_rank = len(new.order)
+    quantized_axis_stays_last = q.axis == old_rank - 1 and new_axes == [new_rank - 1]
+    return quantized_axis_stays_last and pads_rows_alike and old.columns == new.columns
 
 
 def _axes_after_reshape(q: QuantizedBase, shape: Sequence[int]) -> tuple[list[int], int]:

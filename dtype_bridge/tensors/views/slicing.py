@@ -51,15 +51,16 @@ def normalize_dim(dim: int, rank: int) -> int:
     return dim % rank
 
 
-def _map_along(
+def _map_codes_and_grids(
     q: Quantized,
     dim: int,
     change_codes: Callable[[Tensor], Tensor],
     change_grid: Callable[[Tensor], Tensor],
 ) -> Quantized:
-    """Applies one function to the codes, and the other to each grid of scales with this axis.
+    """Returns `q` with `change_codes` applied to its codes, and `change_grid` to its scales.
 
-    Swizzled scales and the `shape` field are left for the caller to update.
+    Both functions work along the axis `dim`, so scales and zero points that lack that axis stay as
+    they are. Swizzled scales and the `shape` field are left for the caller to update.
     """
     changes = {"data": change_codes(q.data)}
     for name in SCALE_FIELDS:
@@ -70,11 +71,12 @@ def _map_along(
     return q._with(**changes)
 
 
-def _marking_shared(part: Quantized, dim: int, has_whole_blocks: bool) -> Quantized:
-    """Returns a slice with the scales marked that also serve values outside it.
+def _with_shared_scales_marked(part: Quantized, dim: int, has_whole_blocks: bool) -> Quantized:
+    """Returns the slice `part`, with a note of which scales also serve values outside it.
 
-    `copy_` does not overwrite those. `part` was cut along `dim`. Its block scales are shared unless
-    it `has_whole_blocks`, and its global scale unless `dim` is a batch axis.
+    The note is the field names in `_links.shared`, and `copy_` does not overwrite those fields.
+    `part` was cut along `dim`. Its scales and zero points are shared unless it `has_whole_blocks`,
+    and its global scale is shared unless `dim` is a batch axis.
     """
     now_shared = [] if has_whole_blocks else ["scale", "zero_point"]
     if dim >= part.batch_dims:
@@ -88,7 +90,7 @@ def _marking_shared(part: Quantized, dim: int, has_whole_blocks: bool) -> Quanti
     return part._linked(shared=(*already_shared, *added)) if added else part
 
 
-def _resized(shape: Sequence[int], dim: int, size: int) -> torch.Size:
+def _shape_with_size(shape: Sequence[int], dim: int, size: int) -> torch.Size:
     """Returns the shape with this `size` along `dim`."""
     return torch.Size([size if axis == dim else old for axis, old in enumerate(shape)])
 
@@ -102,7 +104,10 @@ def _slicer(dim: int, start: int, stop: int | None, step: int = 1) -> Callable[[
 
 
 def _code_slicer(q: QuantizedBase, cut: _Cut, codes_per_pack: int) -> Callable[[Tensor], Tensor]:
-    """Returns a function that takes the cut from `q.data`, which counts packed codes in bytes."""
+    """Returns a function that takes the cut from `q.data`, which counts packed codes in bytes.
+
+    Along the packed axis of 4-bit codes, the values 32:64 are the bytes 16:32.
+    """
     if codes_per_pack == 1:
         return _slicer(cut.dim, cut.start, cut.stop, cut.step)
     bits = format_of(q.scheme.element).bits
@@ -112,7 +117,8 @@ def _code_slicer(q: QuantizedBase, cut: _Cut, codes_per_pack: int) -> Callable[[
 def _grid_slicer(cut: _Cut, extent: int) -> Callable[[Tensor], Tensor]:
     """Returns a function that takes, from a grid of scales, the blocks that the cut touches.
 
-    Along the cut's axis, `extent` values share a scale. -1 is all of them.
+    Along the cut's axis, `extent` values share a scale. -1 is all of them. With an extent of 32,
+    the values 32:70 touch the blocks 1:3.
     """
     if extent == -1:
         return _slicer(cut.dim, 0, None)
@@ -153,7 +159,8 @@ def _view_of_tiles(q: QuantizedBase, cut: _Cut) -> Tensor | None:
         return _slicer(kernel_dim, cut.start, cut.stop, cut.step)(tiles)
     # For [A, B, K] tiled as A x B rows, only a slice of A with step 1 takes consecutive rows.
     is_outermost_row_axis = cut.dim != q.axis and kernel_dim == tile_batch_dims
-    if not is_outermost_row_axis or cut.step > 1:
+    takes_consecutive_rows = is_outermost_row_axis and cut.step <= 1
+    if not takes_consecutive_rows:
         return None
     rows_per_index = layout.rows // max(q.shape[cut.dim], 1)  # B, in that example.
     return _tiles_of_rows(
@@ -165,7 +172,11 @@ def _view_of_tiles(q: QuantizedBase, cut: _Cut) -> Tensor | None:
 
 
 def _splits_blocks(cut: _Cut, extent: int) -> bool:
-    """Returns whether the cut's blocks of `extent` values would start elsewhere than before."""
+    """Returns whether the cut's blocks of `extent` values would start elsewhere than before.
+
+    The result counts its blocks from its own first value. In blocks of 32, the cut 16:64 would
+    therefore put values with two scales into one block, but 32:70 and 4:8 would not.
+    """
     if extent <= 1:  # Each value has its own scale, or with -1 the whole axis has one.
         return False
     is_in_one_block = cut.start // extent == (cut.stop - 1) // extent
@@ -238,28 +249,30 @@ def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quan
         plain_part = sliced(shapes.with_plain_scales(q), dim, cut.start, cut.stop, cut.step)
         return shapes.read_only_copy(plain_part, shapes.tile_batch_dims_of(q))
 
-    part = _map_along(
+    part = _map_codes_and_grids(
         q,
         dim,
         change_codes=_code_slicer(q, cut, codes_per_pack),
         change_grid=_grid_slicer(cut, extent),
     )
     scale = tiles if tiles is not None else part.scale
-    part = part._with(shape=_resized(q.shape, dim, new_size), scale=scale)
+    part = part._with(shape=_shape_with_size(q.shape, dim, new_size), scale=scale)
     part = part._with_proxy([q], _slicer(dim, cut.start, cut.stop, cut.step))
-    return _marking_shared(part, dim, has_whole_blocks=_takes_whole_blocks(cut, extent, size))
+    return _with_shared_scales_marked(
+        part, dim, has_whole_blocks=_takes_whole_blocks(cut, extent, size)
+    )
 
 
-def _check_single_indexes(q: QuantizedBase, dim: int, keeps_axis: bool) -> None:
-    """Refuses single indexes along an axis of blocks or packed codes.
+def _check_axis_takes_indexes(q: QuantizedBase, dim: int, keeps_axis: bool) -> None:
+    """Raises unless single entries can be picked along `dim`, rather than only slices.
 
-    `keeps_axis` says that the result has the axis too, as with a tensor of indexes. Without
-    it, the last axis of a tensor such as [experts, K] with a scale for each expert is refused too,
-    since only batch axes would be left.
+    They cannot along an axis of 1-D blocks or of packed codes. `keeps_axis` is True for a tensor of
+    indexes, and False for an integer, which removes the axis.
     """
     holds_blocks = bool(q.scheme.block) and axes_of(q.axis) == (dim,)
-    if keeps_axis and q.scheme.block == (-1,):  # Any values of a row can keep its scale.
+    if keeps_axis and q.scheme.block == (-1,):  # Any values of a row can keep the row's one scale.
         holds_blocks = False
+    # For [experts, K] with a scale for each expert, removing K would leave no axis to quantize.
     is_only_axis_after_batch = 0 < q.batch_dims == dim == q.ndim - 1
     leaves_only_batch_axes = not keeps_axis and is_only_axis_after_batch
     if holds_blocks or leaves_only_batch_axes or pack_size_along(q, dim) > 1:
@@ -269,8 +282,13 @@ def _check_single_indexes(q: QuantizedBase, dim: int, keeps_axis: bool) -> None:
         )
 
 
-def _without_blocks_along(q: Quantized, dim: int) -> Quantized:
-    """Relabels 2-D blocks that span `dim` as 1-D blocks along their other axis."""
+def _relabelled_as_1d_blocks(q: Quantized, dim: int) -> Quantized:
+    """Returns `q` with 2-D blocks that span `dim` relabelled as 1-D blocks along their other axis.
+
+    For [N, K] and `dim` 0, the block (128, 128) becomes (128,) along K. Only the scheme and the
+    axis change, so the caller has to provide a scale for each index along `dim`. A tensor with no
+    such blocks is returned as it is.
+    """
     axes = axes_of(q.axis)
     if len(q.scheme.block) < 2 or dim not in axes:
         return q
@@ -289,7 +307,10 @@ def _squeezed_tiles(q: QuantizedBase, dim: int) -> Tensor:
 
 
 def _axes_after_squeeze(q: QuantizedBase, dim: int) -> list[int]:
-    """Returns the quantized axes of `q` without the axis `dim`, or the last if none is left."""
+    """Returns the quantized axes of `q`, renumbered for a shape that has lost the axis `dim`.
+
+    If `dim` was the only quantized axis, the new last axis takes its place.
+    """
     other_axes = [axis for axis in axes_of(q.axis) if axis != dim]
     if not other_axes:
         new_rank = q.ndim - 1
@@ -303,7 +324,7 @@ def _squeezed(q: Quantized, dim: int) -> Quantized:
     def squeeze(tensor: Tensor) -> Tensor:
         return tensor.squeeze(dim)
 
-    result = _map_along(q, dim, change_codes=squeeze, change_grid=squeeze)
+    result = _map_codes_and_grids(q, dim, change_codes=squeeze, change_grid=squeeze)
     result = result._with(
         data=torch.atleast_1d(result.data),  # A scalar's code is held as a vector.
         scale=_squeezed_tiles(q, dim) if q.swizzled else result.scale,
@@ -327,11 +348,11 @@ def selected(q: Quantized, dim: int, index: int) -> Quantized:
     size = q.shape[dim]
     if not -size <= index < size:
         raise IndexOutOfRangeError(f"Index {index} is out of range for axis {dim} of size {size}.")
-    _check_single_indexes(q, dim, keeps_axis=False)
+    _check_axis_takes_indexes(q, dim, keeps_axis=False)
     if index < 0:
         index = index + size
     part = sliced(q, dim, index, index + 1)
-    return _squeezed(_without_blocks_along(part, dim), dim)
+    return _squeezed(_relabelled_as_1d_blocks(part, dim), dim)
 
 
 def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
@@ -340,10 +361,10 @@ def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
     The codes are copied. Scales that do not vary along `dim` may still be those of `q`. It raises
     if `dim` holds packed codes, or 1-D blocks of a fixed size.
     """
-    _check_single_indexes(q, dim, keeps_axis=True)
+    _check_axis_takes_indexes(q, dim, keeps_axis=True)
     extent = block_extents_of(q)[dim]  # How many values share a scale. -1 is all of them.
     # The entries need not be neighbours, so each takes its own copy of a 2-D block's scales.
-    plain = _without_blocks_along(shapes.with_plain_scales(q), dim)
+    plain = _relabelled_as_1d_blocks(shapes.with_plain_scales(q), dim)
 
     def select_values(values: Tensor) -> Tensor:
         return values.index_select(dim, indexes)
@@ -352,15 +373,23 @@ def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
         return map_as_bytes(codes, select_values)
 
     def select_scales(grid: Tensor) -> Tensor:
-        # One scale still covers the whole axis, unless 2-D blocks were relabelled as 1-D above.
-        if extent == -1 and plain.scheme == q.scheme:
+        """Returns the scales, or zero points, of the entries at `indexes` along `dim`.
+
+        `grid` has one for each block of `q`, and each entry gets a copy of its block's. With blocks
+        of 128 along `dim`, the indexes [5, 300, 7] take the scales of the blocks [0, 2, 0].
+        """
+        block_spans_axis = extent == -1
+        # `plain` has another scheme only if its 2-D blocks became 1-D. Then every entry along `dim`
+        # needs a scale of its own, even if all of them are equal.
+        keeps_scheme = plain.scheme == q.scheme
+        if block_spans_axis and keeps_scheme:  # The one scale serves any choice of entries.
             return grid
-        block_size = q.shape[dim] if extent == -1 else extent
+        block_size = q.shape[dim] if block_spans_axis else extent
         block_indexes = indexes if extent == 1 else indexes // block_size
         return map_as_bytes(grid, lambda scales: scales.index_select(dim, block_indexes))
 
-    part = _map_along(plain, dim, change_codes=select_codes, change_grid=select_scales)
-    part = part._with(shape=_resized(q.shape, dim, indexes.shape[0]), _links=None)
+    part = _map_codes_and_grids(plain, dim, change_codes=select_codes, change_grid=select_scales)
+    part = part._with(shape=_shape_with_size(q.shape, dim, indexes.shape[0]), _links=None)
     part = shapes.packed_in_order(part)  # index_select may have changed the strides.
     part = shapes.with_scale_tiles(part, shapes.tile_batch_dims_of(q))  # Swizzled as `q` is.
     return part._with_proxy([q], select_values)
@@ -369,10 +398,11 @@ def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
 def _unsqueezed_tiles(q: QuantizedBase, dim: int, own_scale: bool) -> Tensor:
     """Returns the swizzled scales of `q` for values that gain an axis of size 1 at `dim`.
 
-    They gain an axis only if the new one joins their batch axes. `own_scale` makes it join them if
-    it comes right after the last. A new axis among the rows changes nothing.
+    The tiles are [*batch, bytes], and gain an axis only if the new one lies among those batch axes.
+    With `own_scale`, an axis right after the last of them counts too. For values [E, N, K] with
+    tiles [E, bytes], `dim` 0 gives [1, E, bytes], and `dim` 2 changes nothing.
     """
-    tile_batch_dims = q.scale.dim() - 1  # The tiles are [*batch, bytes].
+    tile_batch_dims = q.scale.dim() - 1
     # The tiles' axes leave out the quantized axis, so a place after it counts one less.
     kernel_dim = dim - 1 if dim > axes_of(q.axis)[0] else dim
     is_batch_axis = kernel_dim < tile_batch_dims or (own_scale and kernel_dim == tile_batch_dims)
@@ -380,7 +410,10 @@ def _unsqueezed_tiles(q: QuantizedBase, dim: int, own_scale: bool) -> Tensor:
 
 
 def _unsqueezed_scales(q: QuantizedBase, name: str, dim: int, own_scale: bool) -> Tensor:
-    """Returns the field `name` of `q`, such as "scale", for values that gain an axis at `dim`."""
+    """Returns the field `name` of `q`, such as "scale", for values that gain an axis at `dim`.
+
+    With `own_scale`, an axis right after the batch axes becomes a batch axis too.
+    """
     scales: Tensor = getattr(q, name)
     if name in tensor_level_fields(q.scheme):  # It has only the batch axes.
         is_batch_axis = dim < q.batch_dims or (own_scale and dim == q.batch_dims)
@@ -441,7 +474,7 @@ def _is_array(item: object) -> bool:
     return isinstance(item, Tensor | list | range) or hasattr(item, "__array__")
 
 
-def _bound(given: SupportsIndex | None, default: int, size: int) -> int:
+def _clamped_bound(given: SupportsIndex | None, default: int, size: int) -> int:
     """Returns a slice's start or stop, counted from 0 and clamped to an axis of this `size`.
 
     `slice.indices` does the same, but makes torch.compile specialize on the size.
@@ -461,17 +494,18 @@ def _with_slice(q: Quantized, dim: int, item: slice) -> Quantized:
     if item.step is not None and item.step < 1:
         raise ArgumentError(f"A slice's step must be positive, not {item.step}.")
     size = q.shape[dim]
-    start = _bound(item.start, default=0, size=size)
-    stop = _bound(item.stop, default=size, size=size)
+    start = _clamped_bound(item.start, default=0, size=size)
+    stop = _clamped_bound(item.stop, default=size, size=size)
     if stop < start:
         stop = start
     return sliced(q, dim, start, stop, operator.index(item.step or 1))
 
 
 def _count_unnamed_axes(q: QuantizedBase, items: Sequence[object]) -> int:
-    """Returns how many axes of `q` the items of an index leave out, or to their ellipsis.
+    """Returns how many axes of `q` no item of an index applies to. An ellipsis stands for these.
 
-    It raises if they name more axes than `q` has, or hold several ellipses.
+    For a 4-D `q`, `q[0, ..., None, 2:4]` leaves 2. It raises if the items name more axes than `q`
+    has, or hold several ellipses.
     """
     # `item is None` would make torch.compile specialize on a slice's bounds, so isinstance is used.
     axis_items = [item for item in items if not isinstance(item, NoneType | EllipsisType)]

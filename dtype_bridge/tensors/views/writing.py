@@ -148,7 +148,11 @@ def _copy_eagerly(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def _hand_over_gradient(q: QuantizedBase, other: QuantizedBase) -> None:
-    """Sends the gradient of `q` to the source of `other`, and marks its older views as stale."""
+    """Makes the gradient of `q` reach the source of `other`, whose values `q` now holds.
+
+    Other views of `q` still have the old proxy, which leads to the old values. It is retired, so
+    that using them while gradients are recorded raises.
+    """
     old_proxy = q._proxy
     # These are the links of `q`, with a new gradient proxy that leads to that of `other`.
     links = q._with_proxy([other], gradients.own_proxy)._links
@@ -165,8 +169,10 @@ def _check_writable(q: QuantizedBase) -> None:
             "and a write would not reach the original. Cut at multiples of 128 rows, unswizzle() "
             "first, or write to a clone()."
         )
-    if torch.compiler.is_compiling() or q._proxy is None:
-        return  # There is no memory to look at, or no gradient to go wrong.
+    if torch.compiler.is_compiling():  # A traced tensor has no storage to measure.
+        return
+    if q._proxy is None:  # No gradient is being recorded.
+        return
     is_part_of_larger_tensor = q.data.nbytes < q.data.untyped_storage().nbytes()
     if is_part_of_larger_tensor:
         raise ArgumentError(
