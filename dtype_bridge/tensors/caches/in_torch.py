@@ -28,7 +28,10 @@ class _Slots(NamedTuple):
 
 
 def _check_room(starts: list[int], tokens: int, capacity: int) -> None:
-    """Refuses tokens that would run past `capacity`. A negative start skips its sequence."""
+    """Refuses a write of `tokens` new tokens that would take a sequence past `capacity`.
+
+    `starts` has the position of each sequence's first new token. A negative one skips its sequence.
+    """
     last_start = max(starts)
     if last_start >= 0 and last_start + tokens > capacity:
         raise ArgumentError(
@@ -75,10 +78,11 @@ def _slots(job: CacheWrite, is_checked: bool) -> _Slots:
     return _Slots(page.clamp(0, page_count - 1), token_position % page_size, is_kept)
 
 
-def _new_rows(job: CacheWrite, scheme: Scheme | None, page: Tensor) -> list[Tensor]:
-    """Returns the codes, and any scales and zero points, as [batch, tokens, heads, ...].
+def _quantized_tokens(job: CacheWrite, scheme: Scheme | None, page: Tensor) -> list[Tensor]:
+    """Quantizes `job.values`, and returns their codes and any block scales and zero points.
 
-    `page` is the page of each token, as [batch, tokens].
+    Each result is [batch, tokens, heads, ...]. `page` is the page that each token goes to, as
+    [batch, tokens], and matters only if each page has its own scale.
     """
     values = job.values.transpose(1, 2).contiguous()
     if scheme is None:  # The cache has no scales.
@@ -118,7 +122,7 @@ def write(job: CacheWrite, scheme: Scheme | None) -> None:
     # Only on the CPU can the positions be checked without waiting.
     slots = _slots(job, is_checked=job.codes.is_cpu)
     targets = [as_bytes(x) for x in (job.codes, job.scales, job.zero_points) if x is not None]
-    for target, rows in zip(targets, _new_rows(job, scheme, slots.page), strict=True):
+    for target, rows in zip(targets, _quantized_tokens(job, scheme, slots.page), strict=True):
         if slots.is_kept is None:
             target[slots.page, :, slots.slot] = rows
         else:

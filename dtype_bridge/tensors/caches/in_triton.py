@@ -17,7 +17,7 @@ from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, next_power_of_two
 
 _LARGEST_HEAD = 4096
-_LEAST_SPAN = 32  # A shorter head is padded to this many values.
+_LEAST_PADDED_HEAD = 32  # A shorter head is padded to this many values.
 _VALUES_PER_WARP = 512
 
 
@@ -41,7 +41,7 @@ def _launch_for(job: CacheWrite, scheme: Scheme | None) -> Launch | None:
         return None
     batch, heads, tokens, head_size = job.values.shape
     # Each program writes one head of one token, as a vector whose length is a power of two.
-    padded_head_size = max(next_power_of_two(head_size), _LEAST_SPAN)
+    padded_head_size = max(next_power_of_two(head_size), _LEAST_PADDED_HEAD)
     if scheme is None and job.codes.itemsize == 1:
         scheme = Scheme(job.codes.dtype)  # Plain FP8 is written as if its scale were 1.
     quantize_config = None  # It stays None for a cache of 16 bits or more.

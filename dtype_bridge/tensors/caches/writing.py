@@ -104,6 +104,7 @@ def _check_operands(
     check_integers(positions, "positions", "holds the first new key's place", batch)
     if block_table is not None:
         check_block_table(block_table, batch)
+    # There are values to write, but the cache has no pages, or a sequence has no slots.
     if values.numel() and not (cache.shape[0] and capacity_of(cache.shape, block_table)):
         raise ArgumentError(f"A cache of shape {tuple(cache.shape)} has no room for a key.")
     for name, x in ("values", values), ("positions", positions), ("block_table", block_table):

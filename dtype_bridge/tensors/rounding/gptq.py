@@ -63,10 +63,10 @@ def _input_axis(q: QuantizedTensor) -> int:
 
 
 def _axes_holding(q: QuantizedTensor, column_count: int) -> list[int]:
-    """Returns the axes of the weight `q` that hold this many columns, or [] if none do.
+    """Returns the axes of the weight `q` whose sizes multiply to a Hessian's `column_count`.
 
     That is the input axis alone, as K in [N, K], or else all axes after the output axis, as C, H
-    and W in [N, C, H, W].
+    and W in [N, C, H, W]. The result is [] if neither fits.
     """
     input_axis = _input_axis(q)
     if q.shape[input_axis] == column_count:
@@ -87,8 +87,8 @@ def _column_axes(q: QuantizedTensor, hessian: Tensor) -> list[int]:
     axes = _axes_holding(q, column_count=hessian.shape[-1]) if is_square else []
     if axes and hessian.dim() == 2:
         return axes
+    # Each of several Hessians serves an equal part of axis 0, so that axis must not hold columns.
     if axes and 0 not in axes:
-        # Each of several Hessians serves an equal part of axis 0.
         hessian_count = len(hessian)
         if hessian_count > 0 and q.shape[0] % hessian_count == 0:
             return axes
@@ -140,7 +140,11 @@ def _column_order(column_offsets: Tensor, diagonal: Tensor) -> _ColumnOrder:
 
 
 def _row_groups(row_offsets: Tensor, device: torch.device) -> Tensor | None:
-    """Numbers the rows that share their scales, as in 128 x 128 blocks. None says that none do."""
+    """Returns a group number for each row, which is equal for rows that share their scales.
+
+    Rows do so in 128 x 128 blocks, and then have the same offset into the scales: the offsets
+    [0, 0, 4, 4] give [0, 0, 1, 1]. The result is None if each row has its own scales.
+    """
     distinct_offsets, group_of_row = torch.unique(row_offsets, return_inverse=True)
     rows_share_scales = len(distinct_offsets) < len(row_offsets)
     return group_of_row.to(device) if rows_share_scales else None
@@ -167,7 +171,11 @@ class _WeightRounder:
     """Rounds the matrices of one weight, and gathers the scales that they take."""
 
     def __init__(self, start: QuantizedTensor, column_offsets: Tensor, keep_scales: bool) -> None:
-        """Starts from the plainly rounded weight `start`, whose scales stay if `keep_scales`."""
+        """Starts from the scales of `start`, which is the weight rounded to the nearest.
+
+        With `keep_scales`, GPTQ rounds under those, and does not choose its own. `column_offsets`
+        has what each column adds to the index of its scale in the flattened grid.
+        """
         self.start = start
         self.column_offsets = column_offsets
         self.keep_scales = keep_scales
@@ -204,7 +212,10 @@ class _WeightRounder:
         matrix[:, columns] = rounder.weight.mT
 
     def _round_block(self, rounder: MatrixRounder, block: _Block, offsets: Tensor) -> None:
-        """Rounds a block, and notes each row's scale at its entry of `offsets` [rows]."""
+        """Rounds a block of columns, and stores the scale and zero point that each row took.
+
+        `offsets` [rows] has the index of each row's scale for this block, in the flattened grid.
+        """
         fixed = _scales_at(self.start, offsets, rounder.global_scale) if self.keep_scales else None
         chosen = rounder.round_block(block.start, block.end, fixed)
         # The fields of `chosen` are [1, rows]: one scale is left of each row's candidates.
@@ -221,9 +232,13 @@ class _WeightRounder:
 
 
 def _matrices_share_a_scale(row_offsets: Tensor) -> bool:
-    """Returns whether two matrices have an offset in common. The shape is [matrices, rows]."""
-    counted_apart = sum(len(offsets.unique()) for offsets in row_offsets)
-    return len(row_offsets.unique()) < counted_apart
+    """Returns whether rows of two different matrices use the same scales.
+
+    `row_offsets` [matrices, rows] has each row's offset into the flattened grid of scales.
+    """
+    # An offset that two matrices have in common counts twice here, but only once over all of them.
+    distinct_within_matrices = sum(len(offsets.unique()) for offsets in row_offsets)
+    return len(row_offsets.unique()) < distinct_within_matrices
 
 
 def _global_scale_of_rows(q: QuantizedTensor, row_axes: list[int]) -> Tensor:

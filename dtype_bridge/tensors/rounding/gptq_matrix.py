@@ -67,9 +67,14 @@ def round_to_nearest(x: Tensor, scales: BlockScales, element: Format) -> Tensor:
 
 
 def _float32_candidates(low: Tensor, high: Tensor, scheme: Scheme) -> BlockScales:
-    """Returns the usual float32 scale of the range `low` to `high`, once for each shrink factor."""
+    """Returns float32 scales to try, for rows whose values lie from `low` to `high`, both [rows].
+
+    Each candidate is the usual scale of that range once it is shrunk by one of `_SHRINK_FACTORS`. A
+    smaller range clips the extremes, but rounds the other values more finely.
+    """
     element = format_of(scheme.element)
     factors = low.new_tensor(_SHRINK_FACTORS)[:, None]
+    # `wide_scale` gives the float32 scale of a range, and the code of its zero point.
     step, zero_codes = wide_scale(
         low * factors, high * factors, element, affine=scheme.zero_point, rule="nearest"
     )
@@ -79,7 +84,11 @@ def _float32_candidates(low: Tensor, high: Tensor, scheme: Scheme) -> BlockScale
 
 
 def _8_bit_candidates(largest: Tensor, scheme: Scheme, global_scale: Tensor) -> BlockScales:
-    """Returns the usual 8-bit scale for each row's `largest` magnitude, and its neighbours."""
+    """Returns 8-bit scales to try: the usual one for each row, and those with neighbouring codes.
+
+    The usual scale maps the row's `largest` magnitude to the element's largest value, under
+    `global_scale`. Both arguments are [rows], and the fields of the result are [candidates, rows].
+    """
     element = format_of(scheme.element)
     scale_format = format_of(scheme.scale)
     usual_codes = codec.encode(largest / element.max / global_scale, scale_format)
@@ -197,7 +206,7 @@ class MatrixRounder:
         """Moves the `target` columns to make up for the errors of the `source` columns."""
         self.weight[target].addmm_(self.upper[source, target].mT, self.errors[source], alpha=-1)
 
-    def _catch_up(self, start: int, end: int) -> None:
+    def _apply_earlier_errors(self, start: int, end: int) -> None:
         """Applies the errors of all columns before `start` to the columns from `start` to `end`.
 
         Columns before `self.updated_end` have them already, and are skipped.
@@ -209,7 +218,10 @@ class MatrixRounder:
             self.updated_end = pending_columns.stop
 
     def _best_candidates(self, losses: Tensor) -> Tensor:
-        """Returns each row's candidate of least loss, summed over the rows that share its scale."""
+        """Returns the index of each row's best candidate scale, given `losses` [candidates, rows].
+
+        Rows that share a scale have to agree, so their losses are summed. NaN counts as the worst.
+        """
         totals = reduce_in_groups(losses, self.row_groups, "sum")
         return totals.nan_to_num(math.inf).argmin(0)
 
@@ -241,7 +253,7 @@ class MatrixRounder:
         of the result, are [1, rows].
         """
         # The block first takes the errors of all earlier columns.
-        self._catch_up(start, end)
+        self._apply_earlier_errors(start, end)
         scales = self._scales_to_try(start, end) if fixed is None else fixed
         for panel_start in range(start, end, _PANEL_COLUMNS):
             panel = slice(panel_start, min(panel_start + _PANEL_COLUMNS, end))
@@ -255,7 +267,7 @@ class MatrixRounder:
             self.errors[panel] = errors.gather(1, best_index)[:, 0]
             scales = scales.picked(best)
             # Later columns make up for the panel's errors. Those from `updated_end` on do so only
-            # in `_catch_up`.
+            # later, in `_apply_earlier_errors`.
             self._carry_errors(panel, slice(panel.stop, self.updated_end))
         # One candidate is left, so its axis is dropped. `refine` looks the scales up by column.
         by_row = BlockScales(*[part[0] for part in scales])

@@ -20,7 +20,7 @@ def check_size(size: object, role: str) -> int:
 
 
 def sylvester(size: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    """Returns Sylvester's matrix of ones and minus ones. It is symmetric.
+    """Returns Sylvester's Hadamard matrix [size, size], of ones and minus ones. It is symmetric.
 
     An entry is negative where its row and column have an odd number of set bits in common.
     """
@@ -35,10 +35,10 @@ def sylvester(size: int, dtype: torch.dtype, device: torch.device | str) -> Tens
 _MATRICES: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}
 
 
-def _orthonormal(size: int, like: Tensor) -> Tensor:
-    """Returns the orthonormal matrix. Each call of a rotated layer needs it, so some are cached.
+def _orthonormal_hadamard(size: int, like: Tensor) -> Tensor:
+    """Returns the Hadamard matrix divided by sqrt(size), in the dtype and on the device of `like`.
 
-    It has the dtype and the device of `like`.
+    Each call of a rotated layer needs it, so the small ones are cached.
     """
     key = size, like.dtype, like.device
     # A matrix made while tracing, or while a CUDA graph is captured, has no values to keep.
@@ -70,7 +70,7 @@ def hadamard(x: Tensor, size: int, axis: int = -1, signs: Tensor | None = None) 
             f"Axis {axis} has {x.shape[axis]} values, which is no multiple of {size}."
         )
     values = x.movedim(axis, -1).to(torch.promote_types(x.dtype, torch.float32))
-    matrix = _orthonormal(size, values)
+    matrix = _orthonormal_hadamard(size, values)
     if signs is not None:
         check_tensor(signs, "signs")
         if signs.shape != (size,):

@@ -23,7 +23,8 @@ from dtype_bridge.tensors.views.restating import only_subdivides_blocks, packed_
 from dtype_bridge.tensors.views.shapes import cloned, packed_axis_of, with_row_scales
 
 _SMALLEST_NORMAL_FLOAT32 = 2.0**-126
-_LEAST_GAIN = 8  # The source's scales are kept only if they divide the error by more than this.
+# The source's scales are kept only if fresh ones give more than this many times their error.
+_LEAST_ERROR_RATIO = 8
 
 
 def _scale_of_each_value(q: QuantizedTensor) -> Tensor:
@@ -45,7 +46,10 @@ def _scale_of_each_value(q: QuantizedTensor) -> Tensor:
 
 
 def _block_maxima(x: Tensor, like: QuantizedTensor) -> Tensor:
-    """Returns the greatest of 0 and `x` in each block of `like`, in the shape of its scales."""
+    """Returns the largest value of `x` in each block, or 0 for a block of only negative values.
+
+    The blocks are those of `like`. `x` has its shape, and the result that of its plain scales.
+    """
     # The layout views a tensor as [batch, rows, columns], with the quantized axis last.
     layout = like._layout()
     # No kernel runs it: the job only tells `in_blocks` the shape of a block.
@@ -56,7 +60,10 @@ def _block_maxima(x: Tensor, like: QuantizedTensor) -> Tensor:
 
 
 def _raised_by_power_of_two(step: Tensor, least: Tensor) -> Tensor:
-    """Returns `step` times the smallest power of two that makes it reach `least`."""
+    """Returns `step` times the smallest power of two that makes it at least `least`.
+
+    The power may be below 1: a step of 3 becomes 12 to reach 10, and 0.75 to reach 0.5.
+    """
     ratio = least.double() / step * (1 - 2.0**-20)  # The margin forgives a rounding error.
     return step * ratio.log2().ceil().exp2().float()
 
@@ -85,13 +92,20 @@ def _inherited_global_scale(
 
 
 def _largest_source_scales(source: QuantizedTensor, x: Tensor, target: QuantizedTensor) -> Tensor:
-    """Returns the largest scale that the nonzero `x` in each block of `target` had in `source`."""
+    """Returns, for each block of `target`, the largest scale that its values had in `source`.
+
+    `x` holds those values. Zeros, and values whose scale is not finite, are left out, and a block
+    with no others gets 0.
+    """
     source_scales = _scale_of_each_value(source).nan_to_num(0, 0, 0).masked_fill(x == 0, 0)
     return _block_maxima(source_scales, target)
 
 
 def _least_scales(reach_below: Tensor, reach_above: Tensor, scheme: Scheme) -> Tensor:
-    """Returns the scales under which blocks that reach this far from 0 just fit the element."""
+    """Returns the smallest scale for each block under which none of its values is clipped.
+
+    The values of a block lie from `-reach_below` to `reach_above`, and neither reach is negative.
+    """
     element = format_of(scheme.element)
     if scheme.zero_point:
         return (reach_below + reach_above) / (element.max - element.min)
@@ -131,13 +145,18 @@ def _inherited_scales(source: QuantizedTensor, x: Tensor, target: QuantizedTenso
     return ScaleOptions(scale=scale)
 
 
-def _error(q: QuantizedTensor, x: Tensor) -> Tensor:
+def _l2_error(q: QuantizedTensor, x: Tensor) -> Tensor:
     """Returns the L2 norm of the difference between the values of `q` and `x`."""
     return (q.dequantize(torch.float32).detach() - x).double().norm()
 
 
-def _where(condition: Tensor, chosen: QuantizedTensor, other: QuantizedTensor) -> QuantizedTensor:
-    """Returns `other`, with the codes and scales of `chosen` if `condition`. It does not sync."""
+def _choose_on_device(
+    condition: Tensor, chosen: QuantizedTensor, other: QuantizedTensor
+) -> QuantizedTensor:
+    """Returns `other`, with all codes and scales taken from `chosen` if `condition` is true.
+
+    `condition` is a tensor of one bool. `torch.where` applies it, since `if` would force a sync.
+    """
     fields = {}
     for name in tensor_names(other.scheme):
         otherwise = getattr(other, name)
@@ -156,9 +175,9 @@ def _with_subdivided_blocks(source: QuantizedTensor, axis: int, width: int) -> Q
 def _better_of(inherited: QuantizedTensor, fresh: QuantizedTensor, x: Tensor) -> QuantizedTensor:
     """Returns `inherited` if it is far closer to `x` than `fresh` is, and else `fresh`."""
     # A NaN error picks the fresh scales: only they make a block with NaN decode to NaN as a whole.
-    is_much_closer = _error(inherited, x) * _LEAST_GAIN < _error(fresh, x)
+    is_much_closer = _l2_error(inherited, x) * _LEAST_ERROR_RATIO < _l2_error(fresh, x)
     # The choice is made on the device, so that it needs no sync.
-    return _where(is_much_closer, inherited, fresh)
+    return _choose_on_device(is_much_closer, inherited, fresh)
 
 
 def transcode(
