@@ -36,7 +36,10 @@ def is_tma_aligned(matrices: Tensor, unit_axis: int) -> bool:
 
 
 def with_aligned_rows(codes: Tensor) -> Tensor:
-    """Returns a row-major copy whose rows are padded in memory, and keep their length."""
+    """Returns a row-major copy of the same shape, whose rows each start at a multiple of 16 bytes.
+
+    It is a slice of a wider buffer: the bytes [8, 20] get the strides (32, 1).
+    """
     *leading, width = codes.shape
     padded_width = ceil_div(width, TMA_ALIGNMENT) * TMA_ALIGNMENT
     memory = codes.new_zeros(*leading, padded_width, dtype=torch.uint8)

@@ -78,7 +78,7 @@ def _as_pairs(data: Tensor, shape: Sequence[int], strides: Sequence[int]) -> _Ex
     return _Export(data, (type_code, bits, 2), pair_shape, pair_strides)
 
 
-def _exported(
+def _dlpack_export(
     data: Tensor, record: Format, shape: Sequence[int], strides: Sequence[int], for_tvm_ffi: bool
 ) -> _Export:
     """Returns the memory under a DLPack type that the DSL, or TVM-FFI, can read.
@@ -138,9 +138,10 @@ def _divisibility_by_axis(dynamic: Dynamic, spec: TensorSpec, record: Format) ->
 
 
 def _innermost_first(spec: TensorSpec, known_order: Sequence[int] | None) -> Sequence[int]:
-    """Returns the axes of a compact tensor from the innermost: `known_order`, or else by stride.
+    """Returns a tensor's axes from the smallest stride to the largest: [1, 0] if it is row-major.
 
-    Raises ArgumentError if the tensor is not compact in that order.
+    A caller's `known_order` is used in place of sorting. Raises ArgumentError if the tensor has
+    gaps in memory when it is read in that order.
     """
     shape = spec.shape
     strides = spec.strides
@@ -162,7 +163,7 @@ def _innermost_first(spec: TensorSpec, known_order: Sequence[int] | None) -> Seq
     return order
 
 
-def _leading_axis(spec: TensorSpec) -> int | None:
+def _unit_stride_axis(spec: TensorSpec) -> int | None:
     """Returns the longest axis that has unit stride, or the last of equally long ones.
 
     None means that no axis has unit stride.
@@ -174,12 +175,12 @@ def _leading_axis(spec: TensorSpec) -> int | None:
 def _wholly_symbolic_layout(spec: TensorSpec) -> _SymbolicLayout:
     """Returns a symbol for every size, and for every stride but the unit one and those of 0."""
     symbol = cute_module().sym_int
-    leading = _leading_axis(spec)  # The axis with unit stride, if there is one.
+    unit_axis = _unit_stride_axis(spec)
     shape = []
     strides = []
     for axis, stride in enumerate(spec.strides):
         shape.append(symbol())
-        is_static = axis == leading or stride == 0
+        is_static = axis == unit_axis or stride == 0
         strides.append(stride if is_static else symbol(_STRIDE_BITS))
     return shape, strides
 
@@ -217,7 +218,11 @@ def _partly_symbolic_layout(
 def _fake_layout(
     spec: TensorSpec, dynamic: Dynamic, record: Format, order: Sequence[int] | None
 ) -> _SymbolicLayout:
-    """Returns sizes and strides that are symbolic just where a real tensor's would be dynamic."""
+    """Returns the sizes and strides of a fake CuTe tensor, with symbols for those that may change.
+
+    They are the ones that `dynamic` would mark in a real tensor. `order` lists the axes from the
+    innermost, or is None to sort them by stride.
+    """
     if dynamic is True:
         return _wholly_symbolic_layout(spec)
     multiples = {} if dynamic is False else _divisibility_by_axis(dynamic, spec, record)
@@ -229,9 +234,13 @@ def _fake_layout(
 def _mark_dynamic(
     tensor: Any, spec: TensorSpec, dynamic: Dynamic, record: Format, order: Sequence[int] | None
 ) -> None:
-    """Tells the DSL which sizes and strides of a real CuTe tensor may change."""
+    """Tells the DSL which sizes and strides of a real CuTe tensor may change.
+
+    `dynamic` is True for all but the unit stride, or names some axes. `order` lists the axes from
+    the innermost, or is None to sort them by stride.
+    """
     if dynamic is True:
-        tensor.mark_layout_dynamic(_leading_axis(spec))
+        tensor.mark_layout_dynamic(_unit_stride_axis(spec))
         return
     for axis, multiple in _divisibility_by_axis(dynamic, spec, record).items():
         outermost_first = tuple(reversed(_innermost_first(spec, order)))
@@ -272,7 +281,7 @@ def from_spec(
     # This variable also turns TVM-FFI on in the DSL, which changes how small types are exported.
     if record.bits <= 8 and not enable_tvm_ffi:
         enable_tvm_ffi = os.environ.get("CUTE_DSL_ENABLE_TVM_FFI", "0") not in ("", "0")
-    export = _exported(data, record, spec.shape, spec.strides, enable_tvm_ffi)
+    export = _dlpack_export(data, record, spec.shape, spec.strides, enable_tvm_ffi)
     tensor = runtime.from_dlpack(export, align, enable_tvm_ffi=enable_tvm_ffi)
     tensor.element_type = element  # The export may have called it bytes.
     if dynamic is not False:

@@ -100,8 +100,11 @@ def _batch_last(matrices: Tensor) -> Tensor:
     return matrices.as_strided((rows, columns, 1), (row_stride, column_stride, matrix_stride))
 
 
-def _codes(q: QuantizedTensor, axis_letters: str) -> _KernelTensor:
-    """Returns the codes of [rows, K] or [L, rows, K], copied only if TMA cannot read them."""
+def _codes_for_kernel(q: QuantizedTensor, axis_letters: str) -> _KernelTensor:
+    """Returns the codes of `q`, [rows, K] or [L, rows, K], as the view (rows, K, L).
+
+    They are copied only if TMA cannot read them. `axis_letters` names the view's axes, as "mkl".
+    """
     codes = q.data if q.ndim == 3 else q.data[None]
     is_row_major = is_tma_aligned(codes, unit_axis=2)
     has_byte_codes = format_of(q.element_type).bits == 8  # Packed codes must run along K.
@@ -118,13 +121,16 @@ def _codes(q: QuantizedTensor, axis_letters: str) -> _KernelTensor:
     return _KernelTensor(view, spec, axis_letters, order)
 
 
-def _scales(q: QuantizedTensor, axis_letters: str) -> _KernelTensor:
-    """Returns the swizzled scales of `q` in CUTLASS's 6-D view."""
+def _scales_for_kernel(q: QuantizedTensor, axis_letters: str) -> _KernelTensor:
+    """Returns the swizzled scales of `q` in CUTLASS's view (32, 4, rows / 128, 4, blocks / 4, L).
+
+    `axis_letters` names those axes, with "-" for the fixed sizes within a tile, as in "--m-kl".
+    """
     view = atoms_of(q)
     return _KernelTensor(view, describe(view), axis_letters, _ATOM_ORDER)
 
 
-def _output(out: Tensor) -> _KernelTensor:
+def _output_for_kernel(out: Tensor) -> _KernelTensor:
     """Returns the output as the kernel writes it. It cannot be copied, so it has to be aligned.
 
     Raises ArgumentError if TMA can write it neither by rows nor by columns.
@@ -185,7 +191,7 @@ def _alpha(a: QuantizedTensor, w: QuantizedTensor) -> Tensor:
 
 
 def _dynamic_letters(dynamic: bool | str) -> str:
-    """Returns the letters of the sizes that may change."""
+    """Returns a user's `dynamic` as the letters, among "mnkl", of the sizes that may change."""
     if isinstance(dynamic, bool):
         return "mnkl" if dynamic else ""
     if isinstance(dynamic, str):
@@ -269,11 +275,11 @@ def cute_gemm_args(
     alpha = _alpha(a, w)
 
     tensors = GemmViews(
-        a=_codes(a, axis_letters="mkl"),
-        b=_codes(w, axis_letters="nkl"),
-        c=_output(out),
-        sfa=_scales(a, axis_letters="--m-kl"),
-        sfb=_scales(w, axis_letters="--n-kl"),
+        a=_codes_for_kernel(a, axis_letters="mkl"),
+        b=_codes_for_kernel(w, axis_letters="nkl"),
+        c=_output_for_kernel(out),
+        sfa=_scales_for_kernel(a, axis_letters="--m-kl"),
+        sfb=_scales_for_kernel(w, axis_letters="--n-kl"),
     )
     dynamic_letters = _dynamic_letters(dynamic)
     rows, depth, _ = tensors.a.spec.shape

@@ -129,7 +129,10 @@ def _packed_shape(grid: Shape) -> Shape:
 
 
 def _write_packed(grid: Tensor) -> Tensor:
-    """Returns each four codes of a row as one int32, and those words by columns."""
+    """Returns a grid of 8-bit codes as int32 words that each hold four neighbours in a row.
+
+    The words are column-major in memory. The codes [rows, 6] are padded to give [rows, 2].
+    """
     *_, rows, blocks = grid.shape
     padded = _padded_to(grid, rows, _rounded_up(blocks, 4))
     words = padded.reshape(-1).view(torch.int32)
@@ -160,9 +163,9 @@ LAYOUTS = {
     ),
     "mn_major_packed": ScaleLayout(_packed_shape, _write_packed, _read_packed, holds=_E8M0),
 }
-_TILED = "128x4", "atoms"  # A QuantizedTensor holds these as they are.
-# The dtypes of the layouts that hold one format, whatever the scheme has.
-_WORD_DTYPES = {"float32": torch.float32, _E8M0: torch.int32}
+_SWIZZLED_LAYOUTS = "128x4", "atoms"  # A QuantizedTensor holds these as they are.
+# The torch dtype of a layout that always holds one format. E8M0 codes go four to an int32.
+_FIXED_DTYPES = {"float32": torch.float32, _E8M0: torch.int32}
 
 
 def layout_name(given: object) -> str:
@@ -174,7 +177,11 @@ def layout_name(given: object) -> str:
 
 
 def _check_has_blocks(scheme: Scheme, axis: Axis) -> None:
-    """Raises ArgumentError if a scale covers the tensor, or more axes than its block has sizes."""
+    """Raises ArgumentError unless the scales form a grid of rows and blocks, as layouts need.
+
+    One scale for the whole tensor does not. Nor does one for each row of several axes, as when a
+    convolution's weight has a `_row` scheme along the axes (1, 2, 3).
+    """
     if not scheme.block or len(axes_of(axis)) > len(scheme.block):
         raise ArgumentError(
             f"A scale layout is for blocks along one axis or two, and {scheme} along {axis} has "
@@ -183,7 +190,10 @@ def _check_has_blocks(scheme: Scheme, axis: Axis) -> None:
 
 
 def _can_hold(layout: ScaleLayout, scale: Format) -> bool:
-    """Returns whether a layout can hold every scale of this format exactly."""
+    """Returns whether a layout can hold every scale of this format exactly.
+
+    `layout.holds` is "8-bit", "any", or the name of the one format that the layout stores.
+    """
     if layout.holds == "8-bit":
         return scale.bits == 8
     # float32 holds the values of every format of scales.
@@ -214,7 +224,7 @@ def _swizzled_if_plain(q: QuantizedBase) -> QuantizedBase:
 
 
 def _written_from_grid(q: QuantizedBase, layout: ScaleLayout) -> Tensor:
-    """Returns a tensor's scales in a layout, which is written from their plain grid."""
+    """Returns the scales of `q` in `layout`, by unswizzling them and having it arrange them."""
     scale_format = format_of(q.scheme.scale)
     block_axis = axes_of(q.axis)[-1]
     unswizzled = as_bytes(shapes.with_plain_scales(q).scale)
@@ -222,7 +232,7 @@ def _written_from_grid(q: QuantizedBase, layout: ScaleLayout) -> Tensor:
     if layout.holds == "float32" and scale_format.bits == 8:
         grid = decode(grid, scale_format.name)
     written = layout.write(grid)
-    keeps_scale_dtype = layout.holds not in _WORD_DTYPES  # The others write float32 or int32.
+    keeps_scale_dtype = layout.holds not in _FIXED_DTYPES  # The others write float32 or int32.
     if keeps_scale_dtype:
         written = written.view(q.scale.dtype)
     if layout.is_flat or q.ndim < 2:
@@ -262,7 +272,11 @@ class ScaledValues(NamedTuple):
         return axes_of(self.axis)[-1]
 
     def grid(self, layout: ScaleLayout) -> Shape:
-        """Returns the shape of the grid of scales that a layout is given, with the blocks last."""
+        """Returns the shape [..., rows, blocks] of the plain scales that `layout` arranges.
+
+        Values [256, 512] in 128 x 128 blocks give (2, 4), or (256, 4) if the layout repeats a
+        block's scale for each of its rows.
+        """
         sizes = list(layout_of(self.shape, self.scheme, self.axis).grid)  # Blocks along each axis.
         if layout.repeats_for_rows:
             # Only a square block has an axis before its last.
@@ -285,17 +299,20 @@ def _as_one_matrix(grid: Shape) -> Shape:
     return math.prod(grid[:-1]), grid[-1]
 
 
-def _has_type_of(layout: ScaleLayout, scale: Tensor, scale_format: Format) -> bool:
-    """Returns whether given scales have a dtype that a layout has for this format."""
-    if layout.holds in _WORD_DTYPES:
-        return scale.dtype == _WORD_DTYPES[layout.holds]
+def _has_dtype_of_layout(layout: ScaleLayout, scale: Tensor, scale_format: Format) -> bool:
+    """Returns whether a user's `scale` has a dtype in which `layout` stores this format.
+
+    Where the layout has no dtype of its own, any dtype of the format's width will do.
+    """
+    if layout.holds in _FIXED_DTYPES:
+        return scale.dtype == _FIXED_DTYPES[layout.holds]
     return _can_hold(layout, scale_format) and 8 * scale.itemsize == scale_format.bits
 
 
 def _fits(name: str, scale: Tensor, values: ScaledValues) -> bool:
     """Returns whether given scales have the dtype and the shape of the layout of this name."""
     layout = LAYOUTS[name]
-    if not _has_type_of(layout, scale, format_of(values.scheme.scale)):
+    if not _has_dtype_of_layout(layout, scale, format_of(values.scheme.scale)):
         return False
     if not layout.is_flat:
         return tuple(scale.shape) == values.laid_out_shape(layout)
@@ -362,7 +379,7 @@ def _scale_mismatch_error(name: str, scale: Tensor, values: ScaledValues) -> Arg
     else:
         hint = layout_hint(scale, values)
     # The layout expects its own dtype if it has one, or else torch's for the scheme's scales.
-    dtype = _WORD_DTYPES.get(layout.holds, holder(format_of(values.scheme.scale)))
+    dtype = _FIXED_DTYPES.get(layout.holds, holder(format_of(values.scheme.scale)))
     return ArgumentError(
         f"For {values.scheme} values of shape {tuple(values.shape)}, scales in the layout "
         f"{name!r} are {dtype}{list(values.laid_out_shape(layout))}, not "
@@ -391,7 +408,7 @@ def _plain_scales(layout: ScaleLayout, scale: Tensor, values: ScaledValues) -> T
     """Returns scales that are in a layout as the plain grid that a QuantizedTensor holds."""
     scale_format = format_of(values.scheme.scale)
     grid = _read_grid(layout, scale, values)
-    holds_another_format = layout.holds in _WORD_DTYPES and layout.holds != scale_format.name
+    holds_another_format = layout.holds in _FIXED_DTYPES and layout.holds != scale_format.name
     if holds_another_format:  # Such as float32 values, for a scheme with E8M0 scales.
         grid = _converted_scales(grid, layout.holds, scale_format)
     # The blocks go back to their own axis. A vector's grid was read as one row.
@@ -405,10 +422,11 @@ def _plain_scales(layout: ScaleLayout, scale: Tensor, values: ScaledValues) -> T
 
 
 def held_scales(scale: Tensor, layout_given: object, values: ScaledValues) -> tuple[Tensor, bool]:
-    """Returns the scales as a QuantizedTensor holds them, and whether that is swizzled.
+    """Converts a user's scales to a plain grid or 128 x 4 tiles, and says whether they are tiles.
 
-    `scale` is in the layout that `layout_given` names. Raises ArgumentError if it does not fit
-    that.
+    Those are the two forms that a QuantizedTensor holds. `scale` is in the layout that
+    `layout_given` names, and is for the tensor that `values` describes. Raises ArgumentError if it
+    does not fit that layout.
     """
     name = layout_name(layout_given)
     layout = LAYOUTS[name]
@@ -420,7 +438,7 @@ def held_scales(scale: Tensor, layout_given: object, values: ScaledValues) -> tu
         raise _scale_mismatch_error(name, scale, values)
     # A QuantizedTensor keeps 128 x 4 tiles as they are, unless its blocks are squares. Tiles repeat
     # a square's scale for each row, so they are unswizzled below and the repeats are dropped.
-    is_held_as_given = name in _TILED and len(values.scheme.block) == 1
+    is_held_as_given = name in _SWIZZLED_LAYOUTS and len(values.scheme.block) == 1
     if is_held_as_given:
         return in_tile_order(scale), True  # A view of atoms is permuted back to memory order.
     return _plain_scales(layout, scale, values), False

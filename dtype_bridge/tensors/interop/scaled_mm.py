@@ -86,7 +86,10 @@ def _is_aligned(tensor: Tensor) -> bool:
 
 
 def aligned_vector(tensor: Tensor) -> Tensor:
-    """Returns the values in one aligned run. cuBLASLt is given an address and no stride."""
+    """Returns the tensor as a contiguous vector that starts at a multiple of 16 bytes.
+
+    cuBLASLt needs that, since it is given an address and no stride. It copies only if it has to.
+    """
     return row_major(tensor.reshape(1, -1))[0]
 
 
@@ -166,7 +169,10 @@ def arguments(x: QuantizedTensor, w: QuantizedTensor, names: tuple[str, str]) ->
 
 
 def output_dtypes(recipe: str, bits: int, capability: int) -> tuple[torch.dtype, ...]:
-    """Returns the dtypes that this version of torch writes correctly for a recipe on a GPU."""
+    """Returns the output dtypes that this version of torch's `scaled_mm` gets right on a GPU.
+
+    `bits` is the width of the operands' codes, and `capability` is the GPU's: 900 for an H100.
+    """
     is_mxfp4 = (recipe, bits) == ("BlockWise1x32", 4)
     is_by_cutlass = recipe == "RowWise" and capability // 100 != 9  # On Hopper cuBLASLt takes it.
     if is_mxfp4 or (is_by_cutlass and not cutlass_row_scaling_writes_any_dtype()):

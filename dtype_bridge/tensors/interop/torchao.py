@@ -73,7 +73,7 @@ def _zero_point_of(theirs: Any, grid_shape: list[int]) -> Tensor | None:
     return zero_point.to(torch.int8).reshape(grid_shape)
 
 
-def _from_grid(theirs: Any) -> QuantizedTensor:
+def _from_float_scaled(theirs: Any) -> QuantizedTensor:
     """Reads a Float8Tensor or an Int8Tensor, whose `block_size` has an extent for each axis."""
     if getattr(theirs, "act_pre_scale", None) is not None:
         raise NoEquivalentError("This tensor is right only for inputs scaled by its act_pre_scale.")
@@ -123,8 +123,8 @@ def _from_microscaled(theirs: Any) -> QuantizedTensor:
 
 
 _READERS = {
-    "Float8Tensor": _from_grid,
-    "Int8Tensor": _from_grid,
+    "Float8Tensor": _from_float_scaled,
+    "Int8Tensor": _from_float_scaled,
     "MXTensor": _from_microscaled,
     "NVFP4Tensor": _from_microscaled,
 }
@@ -144,8 +144,11 @@ def from_torchao(tensor: Tensor) -> QuantizedTensor:
     return shapes.noting_shared_scales(q)  # torchao may have sliced it from a larger tensor.
 
 
-def _to_grid(q: QuantizedTensor, element: str) -> Tensor:
-    """Returns a Float8Tensor or an Int8Tensor."""
+def _to_float_scaled(q: QuantizedTensor, element: str) -> Tensor:
+    """Returns `q`, which has float32 scales, as torchao's Float8Tensor or Int8Tensor.
+
+    `element` is the name of the codes' format, such as "int8".
+    """
     classes = require("torchao.quantization", "torchao")
     # An extent is how many values share a scale along an axis, or -1 for all of them.
     block_sizes = [
@@ -243,7 +246,9 @@ def _has_microscaled_class(q: QuantizedTensor) -> bool:
     is_nvfp4 = (element, block, scale) == ("float4_e2m1fn", (16,), "float8_e4m3fn")
     # A block is a fixed number of values along one axis: no square, whole row or whole tensor.
     has_fixed_runs = len(block) == 1 and block != (-1,)
-    if not (is_mx or is_nvfp4) or not has_fixed_runs:
+    if not (is_mx or is_nvfp4):
+        return False
+    if not has_fixed_runs:
         return False
     # torchao has several global scales only for [experts, rows, columns], with one for each expert.
     if q.batch_dims and (q.batch_dims, q.ndim) != (1, 3):
@@ -266,7 +271,7 @@ def to_torchao(q: QuantizedTensor) -> Tensor:
     _check_shape(q, is_microscaled)
     is_torchs_fp8 = element.is_fp8 and q.data.is_floating_point()  # Other FP8 is held as uint8.
     if not is_microscaled and (element.name == "int8" or is_torchs_fp8):
-        return _to_grid(q, element.name)
+        return _to_float_scaled(q, element.name)
     if _has_microscaled_class(q):
         return _to_microscaled(q, element.name)
     raise NoEquivalentError(

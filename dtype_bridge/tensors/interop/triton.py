@@ -37,9 +37,10 @@ class TritonOperand(NamedTuple):
 
 
 def _check_block(block: Sequence[int], q: QuantizedTensor) -> None:
-    """Raises ArgumentError unless a load is whole tiles of scales, and TMA takes it at once.
+    """Raises ArgumentError unless a kernel can load parts of `q` that have the shape `block`.
 
-    `block` is the rows and the K of a load, and not the scheme's block of values with one scale.
+    `block` is the rows and the K of one load, and not the scheme's block of values with one scale.
+    A load has to cover whole tiles of scales, and be small enough for one TMA copy.
     """
     least_depth = 4 * q.scheme.block[0]  # A tile of scales is 128 rows by 4 blocks.
     # TMA loads at most 256 bytes of a row of codes, which is 512 values of FP4.
