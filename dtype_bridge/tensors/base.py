@@ -97,7 +97,8 @@ class QuantizedBase:
     def _fill(
         self, spec: QuantizedSpec, tensors: Sequence[Tensor | None], links: Links | None
     ) -> None:
-        """Sets every field of the frozen instance."""
+        """Sets every field of the frozen instance. `tensors` are in the order of `TENSORS`."""
+        # `_FIELDS` names the four tensors, each field of the spec, the spec itself, and the links.
         fields = zip(_FIELDS, (*tensors, *spec, spec, links), strict=True)
         if torch.compiler.is_compiling():  # It cannot trace the quicker vars().update().
             for name, value in fields:
@@ -122,6 +123,7 @@ class QuantizedBase:
         """How many leading axes hold tensors that each have a tensor-level scale of their own."""
         if self.global_scale is not None:
             return self.global_scale.dim()
+        # With no blocks, `scale` itself is the tensor-level scale.
         return 0 if self.scheme.block else self.scale.dim()
 
     @property
@@ -171,7 +173,11 @@ class QuantizedBase:
         return values if proxy is None else values.add_(proxy)
 
     def _layout(self, memory: Sequence[int] | None = None) -> Layout:
-        """Returns how the kernels see it. `memory` is an order of axes to keep, if it can be."""
+        """Returns how the kernels see this tensor, and the shapes of its codes and scales.
+
+        `memory` lists the axes from the largest stride to the smallest. The kernels keep that order
+        if the scheme allows any.
+        """
         # Swizzled scales have the shape [*batch, bytes].
         tiled_batch_rank = self.scale.dim() - 1 if self.swizzled else None
         return layout_of(
@@ -245,14 +251,21 @@ def tensors_of(q: QuantizedBase) -> list[Tensor | None]:
 
 
 def image_formats(x: Tensor) -> tuple[torch.memory_format, torch.memory_format]:
-    """Returns the memory format of `x` as a batch of images, and as one image."""
+    """Returns the memory format of `x`, such as channels-last, and that of `x[None]`.
+
+    A convolution may take `x` as a batch of images or as one image, so both are given.
+    """
     if x.is_contiguous() and x.dim() < 4:  # A shortcut: this is never channels-last.
         return torch.contiguous_format, torch.contiguous_format
     return suggest_memory_format(x), suggest_memory_format(x[None])
 
 
 def formats_of_codes(q: QuantizedBase) -> tuple[torch.memory_format, torch.memory_format]:
-    """Returns the codes' `image_formats`: both contiguous if blocks or packing fix the layout."""
+    """Returns the memory format of the codes as a batch of images, and as one image.
+
+    Codes in blocks or packed into bytes have the order that the scheme needs, which says nothing
+    about that of the values. For them, both formats are contiguous.
+    """
     if q.scheme.block or format_of(q.scheme.element).bits < 8:
         return torch.contiguous_format, torch.contiguous_format
     return image_formats(as_bytes(q.data))
@@ -269,5 +282,8 @@ def tensor_names(scheme: Scheme) -> list[str]:
 
 
 def tensor_level_fields(scheme: Scheme) -> tuple[str, ...]:
-    """Returns the fields that, if present, hold one number for each tensor of a batch."""
+    """Returns the names of the fields that, if present, hold one number for a whole tensor.
+
+    With blocks, that is only the global scale. With none, it is the scale and zero point too.
+    """
     return ("global_scale",) if scheme.block else SCALE_FIELDS

@@ -42,7 +42,10 @@ def _check_bytes(tensor: Tensor, role: str) -> None:
 
 
 def _is_stochastic(rounding: str, generator: torch.Generator | None) -> bool:
-    """Returns whether `rounding` is stochastic. Raises if it is unknown or needs no generator."""
+    """Returns whether `rounding` is "stochastic" rather than "nearest".
+
+    It raises for any other name, and for a `generator` that comes with "nearest".
+    """
     mode = rounding.strip().lower() if isinstance(rounding, str) else None
     if mode not in ("nearest", "stochastic"):
         raise ArgumentError(f'rounding is "nearest" or "stochastic", not {rounding!r}.')
@@ -69,7 +72,10 @@ def seed_for(x: Tensor, rounding: str, generator: torch.Generator | None) -> Ten
 
 
 def _cast_job(record: Format, bits: int, count: int, saturate: bool = True) -> Job:
-    """Returns the job that converts `count` values as one row, with no scales."""
+    """Returns the kernel job that converts `count` values as one row, with no scales.
+
+    The codes have the format `record`, and each takes `bits` bits of memory.
+    """
     return Job(
         record.name,
         bits,
@@ -87,7 +93,8 @@ def _encode(x: Tensor, record: Format, bits: int, saturate: bool, seed: Tensor |
 
     `bits` is 8 for one code in each byte, or 4 for pairs. With a `seed`, rounding is stochastic.
     """
-    # The noise follows the index, so a stochastic result does not depend on the strides.
+    # The codes keep the memory order of x, with two exceptions. Pairs have to lie along the last
+    # axis. And stochastic noise goes by position, which must not depend on the strides.
     keeps_memory_order = bits == 8 and seed is None
     order = storage.memory_order(x) if keeps_memory_order else list(range(x.dim()))
     # The kernel writes in this order of axes, and the result is permuted back at the end.

@@ -93,7 +93,11 @@ def as_codes(tensor: Tensor, record: Format, role: str) -> Tensor:
 
 
 def from_number(value: float, record: Format, role: str, device: torch.device) -> Tensor:
-    """Returns a number as a float32 scale, or as the two's-complement code of a zero point."""
+    """Returns a number as a scalar tensor: a float32 scale, or the code of an integer zero point.
+
+    A code is in two's complement, so -1 in int4 becomes 15. It raises, naming the argument `role`,
+    if the format `record` is neither float32 nor an integer type that holds the number.
+    """
     if record.name == "float32":
         return torch.full((), value, dtype=torch.float32, device=device)
     if record.kind == "int" and record.min <= value <= record.max and value == int(value):
@@ -167,7 +171,11 @@ def check_shape(tensor: Tensor, wanted: tuple[int, ...], role: str, owner: str) 
 
 
 def check_optional(scheme: Scheme, name: str, value: object, required: bool) -> None:
-    """Refuses a global_scale or zero_point that the scheme lacks, or a required one missing."""
+    """Checks a user's `value` for the field `name`, which is "global_scale" or "zero_point".
+
+    It raises if a value is given and the scheme has no such field. With `required`, it also raises
+    if the scheme has the field and `value` is None.
+    """
     if value is not None and not getattr(scheme, name):
         raise ArgumentError(f"{scheme} has no {name}, but one was given.")
     if value is None and required and getattr(scheme, name):

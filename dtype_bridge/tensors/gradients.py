@@ -16,7 +16,10 @@ from dtype_bridge.tensors.kernels.backends import define
 
 
 def blank_proxy(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Returns -0 in this shape. Adding that changes no value, not even the sign of a zero."""
+    """Returns a single -0 expanded to `shape`, on the device of `like`.
+
+    Adding it to a tensor changes no value, not even the sign of a zero.
+    """
     return like.new_full((), -0.0, dtype=dtype).expand(shape)
 
 
@@ -42,7 +45,7 @@ def _blank_like(x: Tensor) -> Tensor:
     return blank_proxy(x, x.shape, x.dtype)
 
 
-def _no_gradient(ctx: Any, grad: Tensor) -> NoReturn:
+def _raise_in_backward(ctx: Any, grad: Tensor) -> NoReturn:
     """Serves as the backward of `refusing_gradient`: it raises, with the saved reason."""
     raise ArgumentError(ctx.reason)
 
@@ -66,7 +69,7 @@ refusing_gradient = define(
     _copy_of_result,
     _copy_of_result,
 )
-torch.library.register_autograd(refusing_gradient, _no_gradient, setup_context=_keep_reason)
+torch.library.register_autograd(refusing_gradient, _raise_in_backward, setup_context=_keep_reason)
 
 
 def is_recording() -> bool:
@@ -75,11 +78,16 @@ def is_recording() -> bool:
 
 
 def may_need_gradient(x: Tensor) -> bool:
+    """Returns whether `x` needs a gradient. Under export it may, once the program is run."""
     return (x.requires_grad and torch.is_grad_enabled()) or is_exporting()
 
 
 def own_proxy(proxy: Tensor) -> Tensor:
-    """Returns a proxy for a copy of the values, which a write to the original leaves valid."""
+    """Returns a new proxy that passes its gradient on to `proxy`, which may be any tensor.
+
+    It is no view, so it stays valid if `proxy` is retired. A copy of the values needs that, since a
+    write to the original does not change the copy.
+    """
     return _EXPORTED_PROXY(proxy) if is_exporting() else _Proxy.apply(proxy)
 
 
@@ -89,12 +97,18 @@ def proxy_for(x: Tensor) -> Tensor | None:
 
 
 def retire(proxy: Tensor) -> None:
-    """Marks a proxy and all its views, once the values that they stand for are overwritten."""
+    """Marks a proxy and all its views as stale, once the values they stand for are overwritten.
+
+    The mark is autograd's version counter, which views share and `check_is_current` reads.
+    """
     torch.autograd.graph.increment_version(proxy)
 
 
 def check_is_current(proxy: Tensor) -> None:
-    """Refuses a proxy that was retired. Nothing else ever changes its version."""
+    """Refuses a proxy whose values were overwritten since it was made.
+
+    Only `retire` ever increments a proxy's version counter, so any version above 0 shows that.
+    """
     has_version = not torch.compiler.is_compiling() and not proxy.is_inference()
     if has_version and version_of(proxy) > 0:
         raise ArgumentError(

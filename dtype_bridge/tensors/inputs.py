@@ -93,7 +93,8 @@ class InputQuantizer:
             stochastic=False,
         )
         self.scheme = how.scheme
-        # A static scale is the tensor-level one, so block scales still have to be computed.
+        # Whether the kernel computes the `scale` leaf. In a scheme with blocks or two levels, only
+        # the global scale can be static, so it does even then.
         self.finds_scales = bool(how.scheme.block) or how.scheme.global_scale or not is_static
         self.job = self.request.job
         if is_static:
@@ -158,7 +159,7 @@ class InputQuantizer:
         return [layout.from_kernel(data), *scales]
 
     def blank(self, x: Tensor) -> list[Tensor]:
-        """Returns uninitialized tensors in the shapes and strides of those of `found`."""
+        """Returns uninitialized codes and scales, laid out as quantizing `x` would return them."""
         return self._in_input_order(
             [x.new_empty(size, dtype=dtype) for size, dtype in self.outputs]
         )

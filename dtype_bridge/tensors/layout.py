@@ -45,7 +45,10 @@ class Layout(NamedTuple):
         return self.matrix[2]
 
     def _permutes(self, rank: int) -> bool:
-        """Returns whether a tensor of this rank is reordered. Tensor-level scales never are."""
+        """Returns whether a tensor with `rank` axes has to be permuted into the kernels' order.
+
+        Only one with all the axes of the values can be. Tensor-level scales have fewer.
+        """
         return not self.is_plain and rank == len(self.order)
 
     def arranged(self, shape: Sequence[int]) -> Sequence[int]:
@@ -54,10 +57,14 @@ class Layout(NamedTuple):
 
     @property
     def tiled_grid(self) -> tuple[int, ...]:
-        """The shape of the scales as the matrices that are swizzled one by one."""
+        """The shape [*batch, rows, blocks] in which scales are swizzled, one matrix at a time.
+
+        Values [E, N, 64] in blocks of 32 give (E, N, 2), or (E x N, 2) if tiled as one matrix.
+        """
         return *self.matrices, self.rows, self.arranged(self.grid)[-1]
 
     def scale_shape(self, swizzled: bool) -> tuple[int, ...]:
+        """Returns the shape of the stored scales: [*batch, bytes] if swizzled, or else the grid."""
         return swizzled_shape(self.tiled_grid) if swizzled else self.grid
 
     def to_kernel(self, tensor: Tensor) -> Tensor:
@@ -127,6 +134,7 @@ def normalize_axis(axis: int | Sequence[int], rank: int, scheme: Scheme) -> Axis
 
 
 def as_axis(axes: Sequence[int]) -> Axis:
+    """Returns axes as a tensor's `axis` field holds them: an int for one, or else a tuple."""
     return axes[0] if len(axes) == 1 else tuple(axes)
 
 
@@ -166,7 +174,10 @@ def block_extents(
 
 
 def block_counts(shape: Sequence[int], extents: Sequence[int]) -> list[int]:
-    """Returns how many blocks lie along each axis. The last one may be partly filled."""
+    """Returns how many blocks lie along each axis. The last one may be partly filled.
+
+    `extents` has the size of a block along each axis, or -1 for the whole axis.
+    """
     pairs = zip(shape, extents, strict=True)
     return [1 if extent == -1 else ceil_div(size, extent) for size, extent in pairs]
 
@@ -179,8 +190,12 @@ def packed_shape(shape: Sequence[int], packed_axis: int, bits: int) -> tuple[int
 
 
 def _matrix_batch_rank(rank: int, scheme: Scheme, axes: tuple[int, ...]) -> int:
-    """Returns how many leading axes, in the kernels' order, count matrices and not their rows."""
-    if not scheme.block:
+    """Returns how many leading axes, in the kernels' order, count matrices and not their rows.
+
+    `axes` are the quantized ones among the tensor's `rank`. [E, N, K] in blocks along K gives 1.
+    A vector gives -1, which the caller clamps to 0.
+    """
+    if not scheme.block:  # Under one scale, all rows form one matrix.
         return 0
     # A matrix holds the quantized axes. If there is only one, the axis before it holds the rows.
     return rank - max(len(axes), 2)

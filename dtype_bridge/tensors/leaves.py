@@ -17,10 +17,15 @@ from dtype_bridge.tensors.storage import as_bytes, format_of, holder
 
 
 def leaf_count(scheme: Scheme) -> int:
+    """Returns how many tensors hold a quantized one: codes, scales, and any third.
+
+    The third is the global scale or the zero points. No scheme has both.
+    """
     return 3 if scheme.global_scale or scheme.zero_point else 2
 
 
 def leaves_of(q: QuantizedTensor) -> list[Tensor]:
+    """Returns the codes, scales and any global scale or zero points, with 8-bit types as uint8."""
     return [as_bytes(tensor) for tensor in tensors_of(q) if tensor is not None]
 
 
@@ -46,7 +51,10 @@ def from_leaves(
 def for_operators_alone(
     spec: QuantizedSpec, leaves: list[Tensor], links: Links | None = None
 ) -> QuantizedTensor:
-    """Wraps leaves in the dtypes that they have. Only a traced operator may be given the result."""
+    """Builds a tensor from its leaves, without viewing them in the scheme's dtypes.
+
+    Its codes may therefore be plain uint8, so only a traced operator may be given the result.
+    """
     # No scheme has both a global scale and zero points, so `rest` has one leaf at most.
     data, scale, *rest = leaves
     global_scale = rest[0] if spec.scheme.global_scale else None

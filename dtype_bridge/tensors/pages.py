@@ -29,14 +29,20 @@ def check_block_table(block_table: Tensor, batch: int) -> None:
 
 
 def capacity_of(cache_shape: Sequence[int], block_table: Tensor | None) -> int:
-    """Returns how many keys a sequence has room for, in a cache [pages, heads, slots, size]."""
+    """Returns how many keys a sequence has room for, in a cache [pages, heads, slots, size].
+
+    `block_table` [batch, pages] lists each sequence's pages. With None, each has a single page.
+    """
     page_size = cache_shape[2]
     pages_per_sequence = 1 if block_table is None else block_table.shape[1]
     return page_size * pages_per_sequence
 
 
 def page_strides(tensor: Tensor | None) -> list[int]:
-    """Returns the strides of pages, heads and slots. An axis of size 1, or none, is broadcast."""
+    """Returns the strides of the first three axes, [pages, heads, slots], for a kernel.
+
+    An axis that is missing or has size 1 gets the stride 0, so that the kernel broadcasts it.
+    """
     if tensor is None:
         return [0, 0, 0]
     sizes = tensor.shape

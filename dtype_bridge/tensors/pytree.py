@@ -72,7 +72,8 @@ def _parts_agree(q: QuantizedBase) -> bool:
 def _with_shape_of_codes(q: Quantized) -> Quantized | None:
     """Returns `q` with the shape and axis that its codes imply, or None if the axis is gone.
 
-    `q.data` is already the new leaf, while `q.shape` and `q.axis` still describe the old one.
+    A `tree_map` has replaced `q.data`, while `q.shape` and `q.axis` still describe the old codes.
+    If 4-bit values [8, 4, 32] with axis 2 now have the bytes [4, 16], they are [4, 32] with axis 1.
     """
     old_shape = q.shape or (1,)  # A scalar is held as a vector.
     added_axes = q.data.dim() - len(old_shape)
@@ -162,19 +163,20 @@ def _unflatten(cls: type[Quantized], leaves: Iterable[Any], context: _Context) -
 
 
 def _to_json(context: _Context) -> dict[str, list[int]]:
-    """Returns the context as a saved exported program holds it."""
+    """Returns the spec as lists of integers, which torch.export saves with a program."""
     return {
         "spec": spec_to_numbers(context.spec),
-        "shape": [_size_hint(n) for n in context.spec.shape],
+        "shape": [_storable_size(n) for n in context.spec.shape],
     }
 
 
-def _size_hint(size: int) -> int:
+def _storable_size(size: int) -> int:
     """Returns a size to store: 0 for a symbolic one. The leaves then give the tensor its shape."""
     return size if isinstance(size, int) else 0
 
 
 def _from_json(stored: dict[str, list[int]]) -> _Context:
+    """Reads what `_to_json` wrote, when an exported program is loaded."""
     spec = spec_from_numbers(iter(stored["spec"]), iter(stored["shape"]))
     return _Context(spec, links=None, is_exported=True)
 

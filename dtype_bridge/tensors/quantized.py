@@ -84,12 +84,17 @@ def _ordered_scales(
     swizzled: bool,
     scale_layout: str | None,
 ) -> _OrderedScales:
-    """Brings a user's scales into the order of a plain grid, or of the bytes of tiles."""
+    """Brings a user's scales into the order of a plain grid, or of the bytes of tiles.
+
+    `values` describes the tensor that they are for, and `batch_dims` counts its leading axes with
+    separate tensor-level scales. `swizzled` and `scale_layout` are the constructor's arguments.
+    """
     shape, scheme, axis = values
     if scale_layout is not None:
         scale, swizzled = _read_scale_layout(scale, scale_layout, values, swizzled)
     if swizzled:
         check_swizzle(scheme)
+    # A plain grid is in order already, and a number has no order.
     if not swizzled or not isinstance(scale, Tensor):
         return _OrderedScales(scale, swizzled, layout_of(shape, scheme, axis, batch_dims))
     # The shape of the scales tells which leading axes have their own sets of tiles.
@@ -128,7 +133,10 @@ def _fitted_scales(
 
 
 def _as_fnuz_codes(data: Tensor) -> Tensor:
-    """Returns e4m3fn codes as e4m3fnuz, which has no -0, and uses that code for its only NaN."""
+    """Relabels e4m3fn codes as e4m3fnuz, in which the same bits are worth half as much.
+
+    Only -0 and NaN get new codes: e4m3fnuz has no -0, and uses that code for its only NaN.
+    """
     negative_zero = 0x80
     magnitude_bits = 0x7F  # In e4m3fn, they are all set in NaN.
     codes = as_bytes(data)

@@ -6,7 +6,8 @@ from dtype_bridge.tensors.storage import ceil_div, next_power_of_two
 def bucket(size: int) -> int:
     """Rounds a number of rows up to the next size that a kernel is built for.
 
-    The sizes are 1, 4, 8 and so on to 128, then four steps to each doubling: 27 up to 4096.
+    The sizes are 1, the powers of two from 4 to 128, and then four equal steps to each doubling:
+    160, 192, 224, 256, 320 and so on. That makes 27 sizes up to 4096.
     """
     if size <= 1:
         return size

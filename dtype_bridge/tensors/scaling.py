@@ -58,11 +58,15 @@ class ScaleOptions(NamedTuple):
 
     @property
     def fixes_scales(self) -> bool:
+        """Whether the caller gave a scale, a global scale or a zero point."""
         return not (self.scale is None and self.global_scale is None and self.zero_point is None)
 
     @property
     def is_stochastic(self) -> bool:
-        """Whether to ask `seed_for`, which also refuses a wrong rounding or generator."""
+        """Whether `rounding` or `generator` asks for anything but rounding to nearest.
+
+        An unknown `rounding` or a needless generator counts too, so that `seed_for` refuses it.
+        """
         if self.generator is not None:
             return True
         # The first comparison settles the usual case, on a hot path.
@@ -84,7 +88,11 @@ class Request(NamedTuple):
 def _tile_batch_dims(
     swizzle: object, shape: torch.Size, scheme: Scheme, axis: Axis, batch_dims: int
 ) -> int:
-    """Returns how many leading axes hold matrices whose scales are swizzled one by one."""
+    """Returns how many leading axes hold matrices whose scales are swizzled one by one.
+
+    That is what the user's `swizzle`, True or "rows", gives for this shape, or more if the
+    first `batch_dims` axes hold tensors that would otherwise share tiles.
+    """
     # Each tensor of a batch gets its own tiles, but the last two axes always form a matrix.
     least_rank = min(batch_dims, len(shape) - 2)
     return max(tile_batch_dims_for(swizzle, shape, scheme, axis), least_rank)

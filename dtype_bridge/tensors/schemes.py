@@ -13,6 +13,7 @@ _BLOCK_SIZE_LIMIT = 2**48  # Beyond any tensor's size, and safe to add to in the
 
 
 def _is_block_size(size: object) -> bool:
+    """Returns whether this is a positive int below the limit, or the -1 that means a whole axis."""
     return type(size) is int and (0 < size < _BLOCK_SIZE_LIMIT or size == -1)
 
 
@@ -194,5 +195,8 @@ def scale_rule_for(scheme: Scheme, rule: str | None, stochastic: bool = False) -
 
 
 def can_be_static(scheme: Scheme | None) -> bool:
-    """Returns whether the scheme has a scale for the whole tensor, which calibration can fix."""
+    """Returns whether the scheme has a scale for the whole tensor, which calibration can fix.
+
+    That is a global scale, or the only scale of a scheme with no blocks. None gives False.
+    """
     return scheme is not None and (scheme.global_scale or not scheme.block)

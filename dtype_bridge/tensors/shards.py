@@ -25,12 +25,14 @@ class Cuts(NamedTuple):
 
     @classmethod
     def of(cls, mesh: "DeviceMesh", placements: Sequence["Placement"]) -> "Cuts":
+        """Returns the cuts of a DTensor that has this mesh and these placements."""
         return cls(mesh, tuple([axis_cut_by(placement) for placement in placements]))
 
     def moved(self, new_axes: dict[int, int]) -> "Cuts | None":
-        """Returns the cuts of a tensor that has some of these axes, or None if it is whole.
+        """Returns the cuts of a tensor that is derived from this one by moving or dropping axes.
 
-        `new_axes` maps each axis that the tensor keeps to its place there.
+        `new_axes` maps each axis that is kept to its new place: {0: 1, 1: 0} for a transpose. The
+        result is None if no sharded axis is kept, so that every rank has the whole tensor.
         """
         axes = tuple([None if axis is None else new_axes.get(axis) for axis in self.axes])
         return Cuts(self.mesh, axes) if any([axis is not None for axis in axes]) else None
@@ -63,7 +65,11 @@ def _extremes_of_ranks(x: Tensor, axes: list[int], cuts: Cuts) -> Tensor:
 
 
 def whole_extremes(x: Tensor, cuts: Cuts | None) -> Tensor:
-    """Returns a few values whose range is that of the whole tensor."""
+    """Returns a short vector with the same minimum and maximum as the whole tensor.
+
+    With `cuts`, x is this rank's shard. The vector then has the extremes of every shard, and every
+    rank of the mesh has to call this. With None, x is the whole tensor.
+    """
     axes = list(range(x.dim()))
     extremes = _extremes(x, axes) if cuts is None else _extremes_of_ranks(x, axes, cuts)
     return extremes.flatten()
@@ -106,7 +112,11 @@ def with_whole_scales(x: Tensor, scheme: Scheme, cuts: Cuts, options: ScaleOptio
 def quantize_part(
     x: Tensor, scheme: Scheme, cuts: Cuts | None, options: ScaleOptions, swizzle: bool = False
 ) -> QuantizedTensor:
-    """Quantizes along the last axis. With `cuts`, every rank of their mesh has to call it."""
+    """Quantizes this rank's shard `x` along its last axis, with the scales of the whole tensor.
+
+    `cuts` says how the tensor is sharded, and every rank of their mesh has to call this. With None,
+    x is the whole tensor.
+    """
     if cuts is not None:
         options = with_whole_scales(x, scheme, cuts, options)
     return scaled_and_rounded(

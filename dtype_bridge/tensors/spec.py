@@ -33,6 +33,7 @@ def spec_to_state(spec: QuantizedSpec) -> dict[str, Any]:
 
 
 def _format_number(dtype: object) -> int:
+    """Returns the number that stands for this dtype in an exported program."""
     return _FORMAT_NAMES.index(format_of(dtype).name)
 
 
@@ -43,7 +44,10 @@ def _read_list(numbers: Iterator[int]) -> list[int]:
 
 
 def scheme_to_numbers(scheme: Scheme) -> list[int]:
-    """Returns the scheme as an exported program holds it."""
+    """Returns the scheme as integers, since operators and exported programs cannot hold a Scheme.
+
+    They are [element, scale, has global scale, has zero point, count of block sizes, *block sizes].
+    """
     formats = _format_number(scheme.element), _format_number(scheme.scale)
     flags = int(scheme.global_scale), int(scheme.zero_point)
     return [*formats, *flags, len(scheme.block), *scheme.block]
@@ -69,7 +73,7 @@ def _cached_scheme(
 
 
 def spec_to_numbers(spec: QuantizedSpec) -> list[int]:
-    """Returns the spec as an exported program holds it.
+    """Returns the spec as integers, since operators and exported programs cannot hold a spec.
 
     Of the shape it holds only the rank. The sizes may be symbolic, so the caller passes them
     separately.

@@ -13,18 +13,21 @@ TORCH_DTYPES: dict[str, torch.dtype] = table("torch")
 WIDE_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 FP4_PAIRS = torch.float4_e2m1fn_x2
 
-_NOT_EXPORTED = "float4_e2m1fn", "float8_e8m0fnu"  # torch.export cannot save these dtypes.
-_UNSAVED_DTYPES = tuple(TORCH_DTYPES[name] for name in _NOT_EXPORTED)
-_FORMATS = {dtype: FORMATS[name] for name, dtype in TORCH_DTYPES.items()}
-_RECORDS = {record.data_type: record for record in FORMATS.values()}
+_UNEXPORTABLE_FORMATS = "float4_e2m1fn", "float8_e8m0fnu"  # torch.export cannot save these.
+_UNEXPORTABLE_DTYPES = tuple(TORCH_DTYPES[name] for name in _UNEXPORTABLE_FORMATS)
+_FORMAT_BY_TORCH_DTYPE = {dtype: FORMATS[name] for name, dtype in TORCH_DTYPES.items()}
+_FORMAT_BY_DATA_TYPE = {record.data_type: record for record in FORMATS.values()}
 
 
 def format_of(dtype: object) -> Format:
-    """Returns what `info` does, by way of lookups that torch.compile can follow."""
+    """Returns the Format, with the bit fields and limits, of a dtype in any spelling.
+
+    `info` gives the same, but torch.compile can follow the plain lookups that are tried first here.
+    """
     if isinstance(dtype, DataType):
-        return _RECORDS[dtype]
-    if isinstance(dtype, torch.dtype) and dtype in _FORMATS:
-        return _FORMATS[dtype]
+        return _FORMAT_BY_DATA_TYPE[dtype]
+    if isinstance(dtype, torch.dtype) and dtype in _FORMAT_BY_TORCH_DTYPE:
+        return _FORMAT_BY_TORCH_DTYPE[dtype]
     record = named(dtype) if isinstance(dtype, str) else None
     return info(dtype) if record is None else record
 
@@ -40,8 +43,11 @@ def next_power_of_two(size: int) -> int:
 
 
 def holder(record: Format) -> torch.dtype:
-    """Returns the dtype of a tensor of packed codes: the format's own in torch, or else uint8."""
-    if record.name in _NOT_EXPORTED and is_exporting():
+    """Returns the torch dtype that codes or scales of this format are stored in.
+
+    That is torch's own dtype for the format where it can be used, and otherwise uint8.
+    """
+    if record.name in _UNEXPORTABLE_FORMATS and is_exporting():
         return torch.uint8
     if record.kind == "int" and record.bits < 8:  # torch's own take a byte for each value.
         return torch.uint8
@@ -54,19 +60,22 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     if dtype == torch.uint8 or dtype.itemsize > 1:
         return tensor
     # An exported program cannot save these dtypes, so it must see only a constant's bytes.
-    if dtype in _UNSAVED_DTYPES and is_exporting() and _is_constant(tensor):
+    if dtype in _UNEXPORTABLE_DTYPES and is_exporting() and _is_constant(tensor):
         return untraced_view(tensor, torch.uint8)
     return tensor.view(torch.uint8)
 
 
 def as_saved(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns a tensor in a dtype that torch.export can save."""
-    return as_bytes(tensor) if tensor.dtype in _UNSAVED_DTYPES else tensor
+    """Returns FP4 or E8M0, which torch.export cannot save, as uint8, and other tensors as given."""
+    return as_bytes(tensor) if tensor.dtype in _UNEXPORTABLE_DTYPES else tensor
 
 
 def from_saved(tensor: torch.Tensor, record: Format) -> torch.Tensor:
-    """Undoes `as_saved`, except within the graph that is being exported."""
-    if record.name not in _NOT_EXPORTED or tensor.dtype != torch.uint8:
+    """Undoes `as_saved`: views uint8 as FP4 or E8M0 again, if `record` is one of those formats.
+
+    Any other tensor is returned as it is, and so is one within a graph that is being exported.
+    """
+    if record.name not in _UNEXPORTABLE_FORMATS or tensor.dtype != torch.uint8:
         return tensor
     if not is_exporting():
         return tensor.view(TORCH_DTYPES[record.name])
@@ -109,7 +118,10 @@ def check_tensor(tensor: object, role: str) -> None:
 
 
 def _is_wrapper(cls: type[torch.Tensor]) -> bool:
-    """Returns whether a subclass overrides torch's operators and is no mere stand-in."""
+    """Returns whether a subclass overrides torch's operators, as torchao's tensors and DTensor do.
+
+    Subclasses that only stand in for a plain tensor, such as those of tracing, do not count.
+    """
     overrides = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     stand_ins_for_plain_tensors = "FakeTensor", "FunctionalTensor", "LazyWeight"
     return overrides and cls.__name__ not in stand_ins_for_plain_tensors
@@ -127,13 +139,16 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def pack_size(bits: int) -> int:
-    """Returns the fewest codes that fill whole bytes."""
+    """Returns the fewest codes of `bits` bits that fill whole bytes: 2 for 4 bits, and 4 for 6."""
     lowest_set_bit = bits & -bits  # Up to 8 bits, this is the greatest common divisor with 8.
     return 8 // lowest_set_bit
 
 
 def packed_bytes(count: int, bits: int) -> int:
-    """Returns the bytes that `count` codes take, padded to whole packs."""
+    """Returns the bytes that `count` codes of `bits` bits take, padded to whole packs.
+
+    A pack is the fewest codes that fill whole bytes. Five 6-bit codes take two packs of 3 bytes.
+    """
     codes_per_pack = pack_size(bits)
     bytes_per_pack = codes_per_pack * bits // 8
     return ceil_div(count, codes_per_pack) * bytes_per_pack

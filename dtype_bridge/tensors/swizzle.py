@@ -40,7 +40,7 @@ def swizzled_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return (*shape[:-2], padded_rows * padded_columns)
 
 
-def _bytes(scales: Tensor) -> Tensor:
+def _checked_bytes(scales: Tensor) -> Tensor:
     """Returns 8-bit scales as uint8, and refuses any others."""
     check_tensor(scales, "scales")
     if scales.dtype.itemsize != 1:
@@ -50,7 +50,7 @@ def _bytes(scales: Tensor) -> Tensor:
 
 def swizzle_scales(scales: Tensor) -> Tensor:
     """Lays out 8-bit scales `[..., rows, columns]` in tiles, padded with zeros: `[..., bytes]`."""
-    codes = _bytes(scales)
+    codes = _checked_bytes(scales)
     rows, columns = _rows_and_columns(scales.shape)
     padded_rows, padded_columns = padded_grid(rows, columns)
     batch = math.prod(scales.shape[:-2])
@@ -90,6 +90,7 @@ def in_tile_order(tiles: Tensor) -> Tensor:
     is permuted back. Any other permuted view is refused, and the rest are returned as they are.
     """
     shape = tuple(tiles.shape)
+    # In that view, the axes 0, 1 and 3 lie within a tile, and have the sizes 32, 4 and 4.
     has_shape_of_atoms = len(shape) in (5, 6) and (shape[0], shape[1], shape[3]) == _TILE_SHAPE
     if has_shape_of_atoms and len(shape) == 6:
         # The axes become [batch, tile row, tile column, row in a group, group, column in a tile].
@@ -114,7 +115,7 @@ def unswizzle_scales(scales: Tensor, shape: Sequence[int]) -> Tensor:
     The tiles may be flat, be CUTLASS's view of atoms, or have any shape that holds their bytes in
     order. The padding is dropped.
     """
-    codes = _bytes(scales)
+    codes = _checked_bytes(scales)
     if tuple(codes.shape) != swizzled_shape(shape):
         codes = in_tile_order(codes)  # It may be CUTLASS's permuted view of the atoms.
     if any(size < 0 for size in shape) or scales.numel() != math.prod(swizzled_shape(shape)):

@@ -51,14 +51,21 @@ def _hadamard_along_columns(x: Tensor, hadamard_size: int) -> Tensor:
 
 
 def _seed_of(seeds: Tensor | None, direction: int) -> Tensor | None:
-    """Returns the seed for the rows, which are direction 0, or for the columns."""
+    """Returns one of the two `seeds`, as a tensor [1]: direction 0 is the rows, and 1 the columns.
+
+    `seeds` is None, and so is the result, unless the rounding is stochastic.
+    """
     return None if seeds is None else seeds[direction : direction + 1]
 
 
-def _one_way(
+def _quantize_one_way(
     x: Tensor, job: TwoWayJob, seed: Tensor | None, cuts: Cuts | None = None
 ) -> QuantizedTensor:
-    """Quantizes along the last axis, and lays the result out as the job stores it."""
+    """Quantizes `x` along its last axis in `job.scheme`, and returns those values in `job.stored`.
+
+    With a `seed`, rounding is stochastic. With `cuts`, x is one rank's part of a matrix, and gets
+    the scales of the whole.
+    """
     q = quantize_part(x, job.scheme, cuts, ScaleOptions(seed=seed))
     # The values stay the same, in the scheme that tensor cores read.
     q = restated(q, job.stored)
@@ -75,7 +82,7 @@ def in_two_passes(
     stochastic rounding, or is None. With `cuts`, x is one rank's part of a matrix, and gets the
     scales of the whole.
     """
-    by_rows = _one_way(x, job, _seed_of(seeds, direction=0), cuts)
+    by_rows = _quantize_one_way(x, job, _seed_of(seeds, direction=0), cuts)
     if not wants_columns:
         return BothWays(by_rows, None)
     block = job.scheme.block
@@ -90,12 +97,12 @@ def in_two_passes(
     transpose = _hadamard_along_columns(x, job.hadamard).mT
     # The ranks that divide the rows of x divide the columns of its transpose.
     transposed_cuts = None if cuts is None else cuts.moved(new_axes={0: 1, 1: 0})
-    by_columns = _one_way(transpose, job, _seed_of(seeds, direction=1), transposed_cuts)
+    by_columns = _quantize_one_way(transpose, job, _seed_of(seeds, direction=1), transposed_cuts)
     return BothWays(by_rows, by_columns)
 
 
-def _specs(x: Tensor, job: TwoWayJob, wants_columns: bool) -> list[QuantizedSpec]:
-    """Returns the spec of the result for each direction."""
+def _result_specs(x: Tensor, job: TwoWayJob, wants_columns: bool) -> list[QuantizedSpec]:
+    """Returns the spec of `x` once quantized, and with `wants_columns` that of its transpose."""
     rows, columns = x.shape
     shapes = [(rows, columns)]
     if wants_columns:
@@ -149,12 +156,15 @@ def _allocate(
     wants_columns: bool,
 ) -> list[Tensor]:
     """Returns the operator's outputs, uninitialized."""
-    specs = _specs(x, job_of(schemes, swizzled, hadamard_size), wants_columns)
+    specs = _result_specs(x, job_of(schemes, swizzled, hadamard_size), wants_columns)
     return [tensor for spec in specs for tensor in _empty_leaves(spec, x)]
 
 
-def _try_kernel(x: Tensor, direction_buffers: list[OneWay], job: TwoWayJob) -> bool:
-    """Fills the outputs of one or both directions in Triton, and returns whether that worked."""
+def _try_filling_in_triton(x: Tensor, direction_buffers: list[OneWay], job: TwoWayJob) -> bool:
+    """Fills the outputs of one or both directions in Triton, and returns whether that worked.
+
+    `direction_buffers` has the outputs for the rows, and then those for the columns if wanted.
+    """
     if not is_available("triton"):
         return False
     kernels = importlib.import_module("dtype_bridge.tensors.kernels.gpu_two_way")
@@ -167,7 +177,7 @@ def _fill_without_kernel(x: Tensor, direction_buffers: list[OneWay], job: TwoWay
     matrices = x, _hadamard_along_columns(x, job.hadamard).mT
     # `direction_buffers` has only the first entry if the columns were not asked for.
     for way, matrix in zip(direction_buffers, matrices, strict=False):
-        q = _one_way(matrix, job, way.seed)
+        q = _quantize_one_way(matrix, job, way.seed)
         way.data.copy_(as_bytes(q.data))
         way.scale.copy_(as_bytes(q.scale))
         if way.global_scale is not None and q.global_scale is not None:
@@ -190,14 +200,14 @@ def _run(
     job = job_of(schemes, swizzled, hadamard_size)
     direction_buffers = []
     outputs: list[Tensor] = []
-    for direction, spec in enumerate(_specs(x, job, wants_columns)):
+    for direction, spec in enumerate(_result_specs(x, job, wants_columns)):
         # They are allocated here, and filled in below.
         tensors = _empty_leaves(spec, x)
         data, scale = tensors[:2]
         global_scale = tensors[2] if spec.scheme.global_scale else None
         direction_buffers.append(OneWay(data, scale, global_scale, _seed_of(seeds, direction)))
         outputs += tensors
-    if not _try_kernel(x, direction_buffers, job):
+    if not _try_filling_in_triton(x, direction_buffers, job):
         _fill_without_kernel(x, direction_buffers, job)
     return outputs
 
@@ -211,8 +221,13 @@ OPERATOR = define(
 
 
 def in_one_pass(x: Tensor, job: TwoWayJob, seeds: Tensor | None, wants_columns: bool) -> BothWays:
-    """Does what `in_two_passes` does with one kernel, for a job that `fits_tiles`, on a GPU."""
+    """Quantizes `x`, and with `wants_columns` its transpose too, in one GPU kernel.
+
+    `job.fits_tiles` has to be true. The results are those of `in_two_passes`. `seeds` holds one for
+    each direction, for stochastic rounding, or is None.
+    """
+    # An operator takes no Scheme, and returns a flat list of both results' codes and scales.
     schemes = scheme_to_numbers(job.scheme) + scheme_to_numbers(job.stored)
     tensors = iter(OPERATOR(x, seeds, schemes, job.swizzled, job.hadamard, wants_columns))
-    results = [from_leaves(spec, tensors) for spec in _specs(x, job, wants_columns)]
+    results = [from_leaves(spec, tensors) for spec in _result_specs(x, job, wants_columns)]
     return BothWays(results[0], results[1] if wants_columns else None)
