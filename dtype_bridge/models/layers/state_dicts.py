@@ -17,6 +17,7 @@ from dtype_bridge.layouts import conv1d
 from dtype_bridge.layouts.compressed_tensors import ConfigGroup
 from dtype_bridge.models.layers.activations import fixed_scales
 from dtype_bridge.models.layers.storage import (
+    STATIC_KEYWORDS,
     SWIZZLED,
     WEIGHTS,
     StoredWeight,
@@ -129,10 +130,21 @@ def _has_same_bits(state: Mapping[str, Any], expected: Mapping[str, Tensor]) -> 
     return True
 
 
+def _has_checkpoint_format(
+    layer: nn.Module, weight_name: str, state: Mapping[str, Any], prefix: str
+) -> bool:
+    """Whether `state` has a checkpoint's scale for this weight, such as "fc.weight_scale".
+
+    That key is an ordinary one if the layer has a tensor of that name itself.
+    """
+    scale_name = f"{weight_name}_scale"
+    return prefix + scale_name in state and scale_name not in own_tensors(layer)
+
+
 def _accept_own_checkpoint(
     layer: nn.Module, stored: StoredWeight, state: dict[str, Any], prefix: str
 ) -> bool:
-    """Returns whether `state` has, in a checkpoint's format, the weight that the layer holds now.
+    """Returns whether `state`, which has a checkpoint's format, has the weight as the layer does.
 
     transformers' Trainer resumes by passing what `save_pretrained` wrote, such as "fc.weight" and
     "fc.weight_scale", to `load_state_dict`. If their bits match the layer's, `state` gets the
@@ -141,8 +153,7 @@ def _accept_own_checkpoint(
     entry = stored.entry
     weight_key = prefix + entry.weight
     is_quantized_matrix = isinstance(entry.scheme, Scheme) and len(entry.shape) == 2
-    has_checkpoint_format = f"{weight_key}_scale" in state
-    if not (has_checkpoint_format and is_quantized_matrix):
+    if not is_quantized_matrix:
         return False
     layer_tensors = own_tensors(layer)
     dtype_holder = layer_tensors[stored.dtype_name]  # It is offloaded or sharded if the codes are.
@@ -154,21 +165,30 @@ def _accept_own_checkpoint(
 
     # The layer has no tensors under a checkpoint's names, "input_scale" included, so torch would
     # report those keys as unexpected.
-    input_prefix = f"{prefix}input_"
-    checkpoint_keys = [key for key in state if key in saved_now or key.startswith(input_prefix)]
-    for key in checkpoint_keys:
-        del state[key]
+    input_keys = [f"{prefix}input_{keyword}" for keyword in STATIC_KEYWORDS]
+    for key in [*saved_now, *input_keys]:
+        state.pop(key, None)
     state.update({prefix + name: layer_tensors[name].detach() for name in stored.tensor_names})
     return True
 
 
-def _pop_stored_tensors(state: dict[str, Any], prefix: str, weight_name: str) -> dict[str, Tensor]:
+def _pop_stored_tensors(
+    layer: nn.Module, weight_name: str, state: dict[str, Any], prefix: str
+) -> dict[str, Tensor]:
     """Takes a weight's stored tensors out of `state`, and returns them by their attributes.
 
     With the prefix "fc.", the key "fc.stored_weight_dtype" gives "stored_weight_dtype".
     """
     start_of_keys = prefix + prefix_of(weight_name)
-    keys = [key for key in state if key.startswith(start_of_keys)]
+    # The keys of a second weight such as "weight_hh" start like those of "weight".
+    keys_of_other_weights = {
+        prefix + tensor_name
+        for other_name, other in stored_weights(layer).items()
+        if other_name != weight_name
+        for tensor_name in other.tensor_names
+    }
+    alike_keys = [key for key in state if key.startswith(start_of_keys)]
+    keys = [key for key in alike_keys if key not in keys_of_other_weights]
     return {key.removeprefix(prefix): state.pop(key) for key in keys}
 
 
@@ -183,7 +203,7 @@ def _fit_stored_tensors(
     weight_name = stored.entry.weight
     layer_tensors = own_tensors(layer)
     own = {name: layer_tensors[name] for name in stored.tensor_names}
-    given = _pop_stored_tensors(state, prefix, weight_name)  # They go back only if they fit.
+    given = _pop_stored_tensors(layer, weight_name, state, prefix)  # They go back only if they fit.
     # The input's static scales are set apart. This maps each keyword of `quantize` to a name.
     input_names = _extra_input_scale_names(stored, given)
     new_scales = {name: given.pop(name) for name in input_names.values()}
@@ -213,10 +233,9 @@ def fit_to_layer(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | 
     Returns why it does not fit, or None if it does.
     """
     for weight_name, stored in stored_weights(layer).items():
-        # A key such as "fc.weight_scale" is a checkpoint's. It is accepted only if the layer holds
-        # that very weight already.
-        is_own_checkpoint = _accept_own_checkpoint(layer, stored, state, prefix)
-        if not is_own_checkpoint and f"{prefix}{weight_name}_scale" in state:
+        # A checkpoint's weight is accepted only if the layer holds that very weight already.
+        is_checkpoint = _has_checkpoint_format(layer, weight_name, state, prefix)
+        if is_checkpoint and not _accept_own_checkpoint(layer, stored, state, prefix):
             return (
                 f"{prefix}{weight_name} is not the weight that this checkpoint has. Load the "
                 "checkpoint with checkpoints.load."

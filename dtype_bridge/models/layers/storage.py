@@ -33,7 +33,7 @@ WEIGHTS = "_dtype_bridge_weights"  # The attribute of a converted layer: name ->
 SCALES = "stored_operator_scales"  # The buffer of a module that has quantized operators.
 KV_CACHE = "stored_kv_cache"  # The child of an attention module that has its cache's scales.
 SWIZZLED = "_128x4"  # Ends the name of swizzled scales.
-_STATIC_KEYWORDS = "scale", "global_scale", "zero_point"
+STATIC_KEYWORDS = "scale", "global_scale", "zero_point"
 TILE_ROWS, TILE_COLUMNS = 128, 4  # Of scales.
 
 
@@ -175,7 +175,7 @@ class StoredWeight:
     def static_names(self) -> list[str]:
         """The names of the input's static scale, and then of any zero point."""
         return [
-            self.input_names[keyword] for keyword in _STATIC_KEYWORDS if keyword in self.input_names
+            self.input_names[keyword] for keyword in STATIC_KEYWORDS if keyword in self.input_names
         ]
 
     def _in_weights_order(self, held: Tensor) -> Tensor:

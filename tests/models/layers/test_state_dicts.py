@@ -140,3 +140,22 @@ def test_a_sharded_layer_cannot_compare_a_checkpoints_weight_with_its_own():
     with second_of_three_ranks() as mesh:
         layer = cut_here(models.convert(nn.Linear(8, 6), "int8_row"), mesh, ColwiseParallel())
         assert "checkpoints.load" in state_dicts.fit_to_layer(layer, {"weight_scale": X}, "")
+
+
+@pytest.mark.parametrize("converted", [["weight"], ["weight", "other"]])
+@pytest.mark.parametrize("other", ["weight_hh", "weight_scale", "weight_data", "weight_input"])
+def test_a_parameter_whose_name_extends_a_weights_is_not_taken_for_part_of_it(other, converted):
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(8, 64))
+            self.register_parameter(other, nn.Parameter(torch.randn(8, 64)))
+
+        def forward(self, x):
+            return x @ self.weight.T + x @ getattr(self, other).T
+
+    models.register_layer(Cell, [other if name == "other" else name for name in converted])
+    source, target = models.convert(Cell(), "int8_row"), models.convert(Cell(), "int8_row")
+    assert not torch.equal(target(X), source(X))
+    target.load_state_dict(source.state_dict())
+    assert torch.equal(target(X), source(X))
