@@ -98,23 +98,35 @@ def _stored_parts(pending: PendingTensor, value: Value) -> dict[str, Tensor]:
     return pending.split(pending.name, value)
 
 
-def _outline(shard: list[PendingTensor]) -> dict[str, Tensor]:
-    """Returns every tensor that a shard stores, on the meta device, by its name."""
-    outline: dict[str, Tensor] = {}
-    for pending in shard:
-        outline |= _stored_parts(pending, pending.like.to("meta"))
-    return outline
+def _outlines(shards: Mapping[str, list[PendingTensor]]) -> dict[str, dict[str, Tensor]]:
+    """Returns the tensors that each file stores, on the meta device, by file and then by name.
+
+    Raises if two would get one name, as a quantized "fc.weight" and a model's own "fc.weight_scale"
+    would.
+    """
+    outlines: dict[str, dict[str, Tensor]] = {file: {} for file in shards}
+    owners: dict[str, str] = {}  # A stored tensor's name -> that of the value that it is part of.
+    for file, shard in shards.items():
+        for pending in shard:
+            for name, part in _stored_parts(pending, pending.like.to("meta")).items():
+                if name in owners:
+                    raise CheckpointError(
+                        f"{owners[name]} and {pending.name} would both store a tensor as {name}. "
+                        "Rename the model's own tensor, or skip that layer."
+                    )
+                owners[name] = pending.name
+                outlines[file][name] = part
+    return outlines
 
 
 def _write_shard(
-    file: Path, shard: list[PendingTensor], advance: Callable[[], None]
+    file: Path, shard: list[PendingTensor], outline: dict[str, Tensor], advance: Callable[[], None]
 ) -> _WrittenShard:
     """Makes and writes a shard's tensors one by one, and calls `advance` after each.
 
     A quantized value is stored as several tensors, such as its codes and its scales. It returns the
     bytes of each stored tensor for the index, and the global scales for our notes.
     """
-    outline = _outline(shard)
     global_scales: dict[str, float] = {}
     with streaming.writing(file, outline) as write_tensor:
         for pending in shard:
@@ -135,12 +147,16 @@ def _write_shards(
 
     `shards` is by the files' names. Only the first rank shows a progress bar.
     """
+    outlines = _outlines(shards)
     own_files = list(shards)[ranks.rank :: ranks.size]
     own_tensor_count = sum(len(shards[file]) for file in own_files)
     is_leader = ranks.rank == 0
     with progress("Writing", own_tensor_count, is_leader) as advance:
         by_rank = ranks.gather(
-            lambda: [_write_shard(folder / file, shards[file], advance) for file in own_files]
+            lambda: [
+                _write_shard(folder / file, shards[file], outlines[file], advance)
+                for file in own_files
+            ]
         )
     return [shard for of_rank in by_rank for shard in of_rank]
 

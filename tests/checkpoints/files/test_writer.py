@@ -226,3 +226,16 @@ def test_an_accident_leaves_the_old_checkpoint_whole(source, tmp_path, accident,
     assert contents(out) == before
     checkpoints.convert(source, out, "int8", overwrite=True)
     assert sorted(os.listdir(tmp_path)) == ["out", "source"] and not list(out.glob(".*"))
+
+
+@pytest.mark.parametrize("shard_bytes", [1, 10**6])
+@pytest.mark.parametrize("shape", [(3,), (8, 1)])  # The second is that of the weight's scales.
+def test_a_models_own_tensor_with_the_name_of_a_weights_scales_is_refused(
+    tmp_path, shape, shard_bytes
+):
+    model = nn.Sequential(nn.Linear(64, 8))
+    model[0].register_buffer("weight_scale", torch.ones(shape))
+    models.convert(model, "int8_row")
+    with pytest.raises(CheckpointError, match="would both store a tensor as 0.weight_scale"):
+        checkpoints.save(model, tmp_path / "out", shard_bytes=shard_bytes)
+    assert not list(tmp_path.iterdir())
