@@ -177,9 +177,13 @@ def _checked_scale_format(scale: Tensor, has_global_scale: bool) -> str:
     """
     scale_format = _SCALE_FORMAT_BY_DTYPE.get(scale.dtype)
     needs_global_scale = scale_format == "e4m3"  # As in NVFP4: E4M3 alone has too little range.
-    if scale_format is None or needs_global_scale != has_global_scale:
-        lack = " with no global scale" if needs_global_scale else ""
-        raise CheckpointError(f"Its scales are {scale.dtype}{lack}, which no known layout has.")
+    if scale_format is None:
+        raise CheckpointError(f"Its scales are {scale.dtype}, which no known layout has.")
+    if needs_global_scale != has_global_scale:
+        found = "a global scale" if has_global_scale else "no global scale"
+        raise CheckpointError(
+            f"Its scales are {scale.dtype} with {found}, which no known layout has."
+        )
     return scale_format
 
 

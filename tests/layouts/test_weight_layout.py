@@ -116,7 +116,7 @@ def test_a_zero_point_counts_only_for_integers():
     [
         (None, torch.ones(1, dtype=torch.int32), None, "scales are torch.int32, which no"),
         (None, fp8(6, 1), None, "float8_e4m3fn with no global scale, which"),
-        (None, torch.ones(1), torch.ones(()), "scales are torch.float32, which no"),
+        (None, torch.ones(1), torch.ones(()), "float32 with a global scale, which no"),
         (None, torch.ones(5), None, r"shape \(5,\) on \(6, 8\) values fit no block size"),
         (None, torch.ones(0), None, "no block size"),
         (None, torch.ones(7, 2), None, "no block size"),
