@@ -185,13 +185,14 @@ def _mxfp8_inputs(use: Use) -> str | None:
 def _dense_mxfp4_inputs(use: Use) -> str | None:
     """Returns the failure if the kernel for dense MXFP4 is missing, or quantizes inputs further.
 
-    As for MXFP8, vLLM chooses the kernel without regard to the group's input scheme.
+    Dynamic FP8 inputs in blocks run on any GPU. For all other inputs, vLLM chooses the kernel by
+    the GPU alone, as it does for MXFP8.
     """
     if use.group.weights.name != "mxfp4" or use.is_expert:
         return None
     inputs = use.group.activations
     has_blocked_fp8_inputs = inputs and format_of(inputs.element).is_fp8 and inputs.block
-    if has_blocked_fp8_inputs and not use.group.static:  # Dense MXFP4 runs with these on any GPU.
+    if has_blocked_fp8_inputs and not use.group.static:
         return None
     remedy = "Convert this folder to nvfp4, which keeps its values."
     if use.capability in _RTX_BLACKWELL:

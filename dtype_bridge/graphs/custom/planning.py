@@ -89,7 +89,8 @@ def kernels(pygraph: Any, record: GraphRecord) -> Iterator[GraphKernel]:
     multiplies_fp8 = any(name in _FP8 for name in hazards.multiplied_types(graph))
     if multiplies_fp8 and upcast == Upcast.NONE and has_fp8_kernels_that_upcast(target.nvidia_gpu):
         # Here some of cuDNN's FP8 kernels upcast their operands. Those written for this GPU's own
-        # architecture come first and count as native. Any others are reported as upcasting.
+        # architecture come first and count as native. The loop at the end then goes through all
+        # plans, and reports each as upcasting, since it does not tell the two kinds apart.
         native_request = request._replace(own_architecture=True)
         for plan in plans.plans(native_request, target):
             yield GraphKernel(plan, upcast, reason)

@@ -119,7 +119,10 @@ class QdqExporter(Exporter):
     def _nearest_in_8_bits(
         self, x: Tensor, element: Format, scale: Tensor, zero_point: Tensor
     ) -> Tensor:
-        """Writes `nearest`'s two nodes with a zero point, whose dtype sets that of the codes."""
+        """Rounds `x` to an 8-bit format, by a QuantizeLinear and a DequantizeLinear node.
+
+        The zero point is cast to that format, because ONNX takes the codes' type from it.
+        """
         if self.target == ONNX_RUNTIME and element.name == "int8":  # Its kernels take uint8.
             element = format_of("uint8")
             zero_point = zero_point + 128

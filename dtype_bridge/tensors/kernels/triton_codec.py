@@ -82,9 +82,14 @@ def codec_of(record: Format, saturate: bool = True) -> Codec:
     )
     if record.kind == "int":
         return common._replace(shift=23)  # An integer has no mantissa bits.
-    # A format's infinity is float16's only if their exponents have the same width.
+    # The fast way to decode copies a code's fields into a float16, and lets the GPU convert that.
+    # It needs the special codes to mean the same there. A format with no negative zero uses that
+    # code for NaN, and an infinity stays one only if the exponent is as wide as float16's.
     infinity_fits = record.exponent_bits == 5 or not record.has_infinity
     fits_float16 = record.has_negative_zero and infinity_fits
+    half_gain = 2.0 ** (15 - record.bias) if fits_float16 else 0  # 0 turns the fast way off.
+    # With the code at the top of a 32-bit word, this is its exponent's lowest bit.
+    exponent_position = 31 - record.exponent_bits
     return common._replace(
         is_float=True,
         shift=23 - record.mantissa_bits,
@@ -99,9 +104,8 @@ def codec_of(record: Format, saturate: bool = True) -> Codec:
         infinity_code=max_code(record) + 1 if record.has_infinity else -1,
         nan_code=nan_code(record),
         has_nan=record.has_nan,
-        half_gain=2.0 ** (15 - record.bias) if fits_float16 else 0,
-        # A sign at bit 31 moves down until the exponent ends at bit 10, as float16's does.
-        half_shift=21 - record.exponent_bits,
+        half_gain=half_gain,
+        half_shift=exponent_position - 10,  # In a float16, the exponent's lowest bit is bit 10.
     )
 
 
