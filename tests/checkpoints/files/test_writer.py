@@ -170,8 +170,10 @@ def test_a_later_rank_writes_only_its_own_shards_into_the_first_ranks_draft(tmp_
 
 def test_a_name_that_the_layout_uses_is_refused(tmp_path):
     model = mlp()
-    model[0].weight_scale = nn.Parameter(torch.ones(1))
-    with pytest.raises(checkpoints.CheckpointError, match="would not read back.*0.weight_scale"):
+    model[0].weight_zero_point = nn.Parameter(torch.ones(1))
+    with pytest.raises(
+        checkpoints.CheckpointError, match="would not read back.*0.weight_zero_point"
+    ):
         checkpoints.save(models.convert(model, "fp8"), tmp_path / "out")
     assert not any(tmp_path.iterdir())
 
