@@ -4,6 +4,7 @@ from typing import Any
 
 INTERFACE: int
 DEEPEST_SUM: int
+HEAD_SIZE_STEP: int
 
 class DataType(enum.Enum):
     FLOAT64 = 1
@@ -202,3 +203,42 @@ class IntegerMultiplier:
         threads: int,
         instruction_set: str,
     ) -> bool: ...
+
+class CacheLayout:
+    def __init__(
+        self,
+        formats: tuple[int, int],
+        shape: tuple[int, int, int],
+        block: tuple[int, int],
+        zero_point: bool,
+        global_scale: bool,
+        one_scale: bool,
+    ) -> None: ...
+
+class CacheAttention:
+    def __init__(
+        self,
+        keys: CacheLayout,
+        values: CacheLayout,
+        batch: int,
+        key_heads: int,
+        group: int,
+        queries: int,
+        pages_per_sequence: int,
+        causal: str,
+        window: int,
+        scale: float,
+        softcap: float,
+    ) -> None: ...
+    def run(
+        self,
+        q: object,
+        k: list[Any],
+        v: list[Any],
+        lengths: object,
+        block_table: object,
+        sinks: object,
+        out: object,
+        threads: int,
+        instruction_set: str,
+    ) -> None: ...

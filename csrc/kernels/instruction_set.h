@@ -13,6 +13,7 @@
 //   to 15. `add_bytes` may add a constant to every weight.
 #pragma once
 
+#include "attention.h"
 #include "encoding.h"
 #include "integer_panels.h"
 #include "integer_rows.h"
@@ -29,6 +30,7 @@ extern const InstructionSet INSTRUCTION_SET = {
     {Dots::is_supported, sizeof(Dots::Code), kLanes / 2, arrange_rows, multiply_rows,
      multiply_panels},
     normalize,
+    {score_keys, add_weighted_values},
 };
 
 }  // namespace dtype_bridge

@@ -162,6 +162,19 @@ struct Norm {
   char* total;
 };
 
+// Keys or values as float32, contiguous. Their size is a multiple of kHeadSizeStep.
+struct FloatRows {
+  const float* values;
+  int64_t count, size;
+};
+
+inline constexpr int64_t kHeadSizeStep = 16;
+
+struct AttentionKernels {
+  void (*score_keys)(const float* query, const FloatRows& keys, float* scores);
+  void (*add_weighted_values)(const float* weights, const FloatRows& values, float* totals);
+};
+
 // What each file of sets/ defines.
 struct InstructionSet {
   int rank;
@@ -169,6 +182,7 @@ struct InstructionSet {
   ProductKernels product;
   IntegerKernels integers;
   void (*normalize)(const Norm&, int64_t row, float* room, DataType out_type, char* out);
+  AttentionKernels attention;
 };
 
 }  // namespace dtype_bridge

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "attention.h"
 #include "blocks.h"
 #include "integer_products.h"
 #include "memo.h"
@@ -16,7 +17,7 @@ namespace dtype_bridge {
 namespace {
 
 // Raised with _INTERFACE in dtype_bridge/dtypes/native.py whenever a signature changes.
-constexpr int kInterface = 6;
+constexpr int kInterface = 7;
 
 py::list formats() {
   static constexpr const char* kKinds[] = {"bool", "int", "float", "complex"};
@@ -70,6 +71,17 @@ PYBIND11_MODULE(_C, m) {
       .def("decode", &Multiplier::decode, "weight"_a, "expert"_a, "place"_a, "out"_a, "threads"_a,
            "instruction_set"_a)
       .def("stride", &Multiplier::stride);
+  m.attr("HEAD_SIZE_STEP") = kHeadSizeStep;
+  py::class_<CacheLayout>(m, "CacheLayout")
+      .def(py::init<std::array<int, 2>, Shape, Block, bool, bool, bool>(), "formats"_a, "shape"_a,
+           "block"_a, "zero_point"_a, "global_scale"_a, "one_scale"_a);
+  py::class_<CacheAttention>(m, "CacheAttention")
+      .def(py::init<const CacheLayout&, const CacheLayout&, int64_t, int64_t, int64_t, int64_t,
+                    int64_t, const std::string&, int64_t, float, float>(),
+           "keys"_a, "values"_a, "batch"_a, "key_heads"_a, "group"_a, "queries"_a,
+           "pages_per_sequence"_a, "causal"_a, "window"_a, "scale"_a, "softcap"_a)
+      .def("run", &CacheAttention::run, "q"_a, "k"_a, "v"_a, "lengths"_a, "block_table"_a,
+           "sinks"_a, "out"_a, "threads"_a, "instruction_set"_a);
   m.attr("DEEPEST_SUM") = kDeepestSum;
   py::class_<IntegerMultiplier>(m, "IntegerMultiplier")
       .def(py::init<int64_t, int64_t, int, int64_t, bool, bool, bool>(), "rows"_a, "depth"_a,

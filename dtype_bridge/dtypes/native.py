@@ -9,7 +9,7 @@ from dtype_bridge.dtypes.errors import MissingLibraryError
 __all__ = ["extension", "get_include"]
 
 # Must equal kInterface in csrc/python. This catches a binary left over from an older install.
-_INTERFACE = 6
+_INTERFACE = 7
 _REBUILD = "Build it with `pip install .` in the checkout."
 
 if TYPE_CHECKING:

@@ -139,7 +139,7 @@ def _with_sequence_padded(x: Operand, length: int) -> Operand:
     return x._with(data=_padded_to(x.data, length), scale=scale, shape=shape)
 
 
-def _are_cache_lengths(lengths: Tensor | None) -> bool:
+def are_cache_lengths(lengths: Tensor | None) -> bool:
     """Returns whether there are lengths that a user gave for a KV cache.
 
     Those are [batch]. The lengths that `Attention.padded` adds to mask its padding have two axes.
@@ -364,7 +364,7 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
     def is_bare(self, options: AttentionOptions, operands: AttentionOperands) -> bool:
         """Returns whether it has no cache, window, softcap or sinks, so is one call of torch's."""
         _, _, _, lengths, _, sinks = operands
-        has_cache = _are_cache_lengths(lengths)
+        has_cache = are_cache_lengths(lengths)
         return not (has_cache or options.window or options.softcap or sinks is not None)
 
     def compute(

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import torch
 
 from dtype_bridge.graphs.gpus import Target
+from dtype_bridge.graphs.ops.attention import ATTENTION
 from dtype_bridge.graphs.ops.conv import CONV
 from dtype_bridge.graphs.ops.norm import RmsNorm
 from dtype_bridge.graphs.ops.operands import accumulator
-from dtype_bridge.graphs.routes.cpu import convolution, integers, norm, weight_only
+from dtype_bridge.graphs.routes.cpu import attention, convolution, integers, norm, weight_only
 from dtype_bridge.graphs.runtime.problem import Problem
 from dtype_bridge.graphs.runtime.route import Candidate
 
@@ -19,7 +20,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
     """Yields the native kernels' candidates, unless the problem is in float64 or off the CPU.
 
     A problem is an operator with its operands' types and shapes, and a candidate is one method for
-    it. Convolutions, norms and products with a weight have some. Other operators have none.
+    it. Convolutions, attention, norms and products with a weight have some. Others have none.
     """
     is_cpu = target.gpu is None and target.device is not None and target.device.type == "cpu"
     # The sums of float64 or of plain int8 operands are kept in float64.
@@ -28,6 +29,8 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
         return
     if problem.operator is CONV:
         yield from convolution.candidates(problem)
+    elif problem.operator is ATTENTION:
+        yield from attention.candidates(problem)
     elif isinstance(problem.operator, RmsNorm):  # LayerNorm is a subclass.
         yield from norm.candidates(problem)
     elif problem.products:

@@ -22,6 +22,8 @@ def test_each_operator_has_its_own_kernels_and_integers_come_first():
     assert names_of(db.linear, torch.ones(3, 8), w) == ["weight-only"]
     assert names_of(db.conv, images, images) == ["integers"]
     assert names_of(db.layer_norm, torch.ones(3, 8)) == ["norm"]
+    q, cache = torch.ones(1, 1, 1, 16), varied("int8", 1, 1, 4, 16)
+    assert names_of(db.attention, q, cache, cache, lengths=torch.tensor([2])) == ["decoding"]
 
 
 def test_transposed_convolutions_and_batched_products_have_none():
