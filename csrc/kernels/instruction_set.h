@@ -30,7 +30,7 @@ extern const InstructionSet INSTRUCTION_SET = {
     {Dots::is_supported, sizeof(Dots::Code), kLanes / 2, arrange_rows, multiply_rows,
      multiply_panels},
     normalize,
-    {score_keys, add_weighted_values},
+    {score_keys, largest_score, weigh_scores, add_weighted_values},
 };
 
 }  // namespace dtype_bridge

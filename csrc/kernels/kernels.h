@@ -168,10 +168,13 @@ struct FloatRows {
   int64_t count, size;
 };
 
-inline constexpr int64_t kHeadSizeStep = 16;
+// Both are whole vectors in every instruction set.
+inline constexpr int64_t kHeadSizeStep = 16, kScoreStep = 16;
 
 struct AttentionKernels {
   void (*score_keys)(const float* query, const FloatRows& keys, float* scores);
+  float (*largest_score)(const float* scores, int64_t count, float so_far);
+  float (*weigh_scores)(float* scores, int64_t count, float largest);
   void (*add_weighted_values)(const float* weights, const FloatRows& values, float* totals);
 };
 

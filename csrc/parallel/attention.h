@@ -6,7 +6,6 @@
 
 #include <cstring>
 #include <limits>
-#include <numeric>
 
 #include "schedule.h"
 
@@ -67,19 +66,19 @@ class RunningSoftmax {
         total_weight_(std::exp(sink - largest_)),
         sums_(value_size) {}
 
-  // Adds one value for each score. It overwrites the scores with their weights.
+  // Adds one value for each score. It overwrites the scores, and pads them to whole steps.
   void add(const AttentionKernels& kernels, float* scores, const FloatRows& values) {
-    float largest = largest_;
-    for (int64_t i = 0; i < values.count; ++i) largest = std::max(largest, scores[i]);
+    const int64_t padded_count = ceil_div(values.count, kScoreStep) * kScoreStep;
+    std::fill(scores + values.count, scores + padded_count, -INFINITY);
+    const float largest = kernels.largest_score(scores, padded_count, largest_);
     if (largest > largest_) {
       const float shrink = std::exp(largest_ - largest);
       total_weight_ *= shrink;
       for (float& sum : sums_) sum *= shrink;
       largest_ = largest;
     }
-    float* const weights = scores;
-    for (int64_t i = 0; i < values.count; ++i) weights[i] = std::exp(scores[i] - largest);
-    total_weight_ += std::accumulate(weights, weights + values.count, 0.0f);
+    total_weight_ += kernels.weigh_scores(scores, padded_count, largest);
+    const float* const weights = scores;
     kernels.add_weighted_values(weights, values, sums_.data());
   }
 

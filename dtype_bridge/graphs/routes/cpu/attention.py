@@ -24,7 +24,7 @@ from dtype_bridge.tensors.leaves import leaves_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 _CPU = torch.device("cpu")
-_MOST_ROWS = 32  # With more, it is quicker to dequantize the cache whole for torch's attention.
+_MOST_ROWS = 16  # From about here on, torch's attention on a dequantized copy is quicker.
 _LARGEST_HEAD = 512
 _NARROWEST_BLOCK = 8  # A scale for fewer values of a key would make dequantizing slow.
 

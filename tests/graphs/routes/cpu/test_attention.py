@@ -111,6 +111,20 @@ def test_the_query_may_have_any_layout_and_16_bits(arranged, tolerance):
     check(q, k, k, lengths=torch.tensor([17]), tolerance=tolerance)
 
 
+@in_each_instruction_set
+def test_weights_keep_float32s_precision_down_to_its_smallest_normal_numbers():
+    scores = torch.linspace(-86, 0, 1000)
+    q = torch.zeros(1000, 1, 1, 16)
+    q[:, 0, 0, 0] = scores
+    # The first key gets the score and has the value 1. The second has zeros for both.
+    codes = torch.zeros(1000, 1, 2, 16)
+    codes[:, 0, 0, 0] = 1
+    k = db.quantize(codes, "int8", scale=1.0)
+    y = db.attention(q, k, k, scale=1.0, lengths=torch.full((1000,), 2), route="cpu")
+    relative_error = y[:, 0, 0, 0] / scores.double().sigmoid() - 1
+    assert relative_error.abs().max() < 3 * 2**-23
+
+
 def test_threads_share_the_heads_of_a_long_cache():
     k = varied("mxfp8", 2, 3, 600, 128)
     check(small_queries(2, 3, 1, 128), k, k, lengths=torch.tensor([600, 333]))
@@ -134,12 +148,12 @@ def candidates_for(k, v=None, queries=1, **options):
     return list(attention.candidates(problem))
 
 
-def test_it_takes_up_to_32_rows_and_heads_of_up_to_512_values():
-    (candidate,) = candidates_for(varied("fp8_row", 2, 2, 3, 512), queries=16)
+def test_it_takes_up_to_16_rows_and_heads_of_up_to_512_values():
+    (candidate,) = candidates_for(varied("fp8_row", 2, 2, 3, 512), queries=8)
     assert candidate.is_proven
     assert (candidate.upcast, candidate.fusion) == (Upcast.IN_REGISTERS, Fusion.WHOLE)
     assert candidates_for(varied(db.Scheme("int8", 8), 2, 2, 3, 16))
-    assert not candidates_for(varied("fp8_row", 2, 2, 3, 16), queries=17)
+    assert not candidates_for(varied("fp8_row", 2, 2, 3, 16), queries=9)
     assert not candidates_for(varied("fp8_row", 2, 2, 3, 528))
 
 
