@@ -103,28 +103,43 @@ inline void scale_and_cap(const Attention& call, float* scores, int64_t count) {
   for (int64_t i = 0; i < count; ++i) scores[i] = cap * std::tanh(scores[i] / cap);
 }
 
-// Writes some slots of one matrix of a cache as float32. A matrix is one head of one page.
-inline void dequantize_slots(const Kernels& kernels, const Cache& cache, int64_t matrix,
-                             int64_t first_slot, int64_t count, float* out) {
-  const Job& whole = cache.job;
-  const bool has_scales_by_slot = whole.block_rows == 1 && !cache.has_one_scale;
-  const int64_t grid_row = matrix * whole.grid_rows + first_slot / whole.block_rows;
-  const int64_t first_cell = cache.has_one_scale ? 0 : grid_row * whole.grid_columns;
-  Job part = whole;
-  part.batch = 1;
-  part.rows = count;
-  part.block_rows = has_scales_by_slot ? 1 : count;
-  part.grid_rows = has_scales_by_slot ? count : 1;
-  part.values = reinterpret_cast<char*>(out);
-  part.data += (matrix * whole.rows + first_slot) * whole.row_bytes;
-  part.scales += first_cell * (whole.scale_format.bits / 8);
-  if (part.zero_points) part.zero_points += first_cell;
-  run_dequantize(kernels, part, 1);
-}
+// Dequantizes parts of a cache. It fills any table of results once, for all the parts.
+class CacheReader {
+ public:
+  CacheReader(const Kernels& kernels, const Cache& cache)
+      : kernels_(kernels), cache_(cache), has_table_(kernels.tabulate(cache.job, &table_)) {}
+
+  // Writes some slots of one matrix as float32. A matrix is one head of one page.
+  void read(int64_t matrix, int64_t first_slot, int64_t count, float* out) const {
+    const Job& whole = cache_.job;
+    const bool has_scales_by_slot = whole.block_rows == 1 && !cache_.has_one_scale;
+    const int64_t grid_row = matrix * whole.grid_rows + first_slot / whole.block_rows;
+    const int64_t first_cell = cache_.has_one_scale ? 0 : grid_row * whole.grid_columns;
+    Job part = whole;
+    part.batch = 1;
+    part.rows = count;
+    part.block_rows = has_scales_by_slot ? 1 : count;
+    part.grid_rows = has_scales_by_slot ? count : 1;
+    part.values = reinterpret_cast<char*>(out);
+    part.data += (matrix * whole.rows + first_slot) * whole.row_bytes;
+    part.scales += first_cell * (whole.scale_format.bits / 8);
+    if (part.zero_points) part.zero_points += first_cell;
+    const Job job = joined(part);
+    const NibbleTable* const table = has_table_ ? &table_ : nullptr;
+    for_each_tile(job, false, 1, [&](const Tile& tile) { kernels_.dequantize(job, tile, table); });
+  }
+
+ private:
+  const Kernels& kernels_;
+  const Cache& cache_;
+  NibbleTable table_;
+  const bool has_table_;
+};
 
 // Writes the output of all the rows of one key head of one sequence.
-inline void attend_with_head(const InstructionSet& set, const Attention& call, int64_t sequence,
-                             int64_t head) {
+inline void attend_with_head(const AttentionKernels& kernels, const Attention& call,
+                             const CacheReader& key_reader, const CacheReader& value_reader,
+                             int64_t sequence, int64_t head) {
   const int64_t key_size = call.keys.job.columns, value_size = call.values.job.columns;
   const int64_t page_size = call.keys.job.rows;
   const int64_t rows = call.group * call.queries;
@@ -149,17 +164,17 @@ inline void attend_with_head(const InstructionSet& set, const Attention& call, i
     const int64_t page = call.pages[sequence * call.pages_per_sequence + key / page_size];
     const int64_t matrix = page * call.key_heads + head, slot = key % page_size;
     const int64_t count = std::min({most_keys_in_tile, page_size - slot, end - key});
-    dequantize_slots(set.blocks, call.keys, matrix, slot, count, keys);
-    dequantize_slots(set.blocks, call.values, matrix, slot, count, values);
+    key_reader.read(matrix, slot, count, keys);
+    value_reader.read(matrix, slot, count, values);
     for (int64_t row = 0; row < rows; ++row) {
       const KeySpan seen = seen_by_row[row].within({key, key + count});
       if (seen.count() == 0) continue;
       const int64_t skipped = seen.first - key;
       const FloatRows seen_keys = {keys + skipped * key_size, seen.count(), key_size};
       const FloatRows seen_values = {values + skipped * value_size, seen.count(), value_size};
-      set.attention.score_keys(&q[row * key_size], seen_keys, scores);
+      kernels.score_keys(&q[row * key_size], seen_keys, scores);
       scale_and_cap(call, scores, seen.count());
-      results[row].add(set.attention, scores, seen_values);
+      results[row].add(kernels, scores, seen_values);
     }
     key += count;
   }
@@ -174,8 +189,11 @@ inline void run_attention(const InstructionSet& set, const Attention& call, int 
   const int64_t size_of_both = call.keys.job.columns + call.values.job.columns;
   const int64_t values_read = valid_keys * call.key_heads * size_of_both;
   const int64_t heads = int64_t(call.lengths.size()) * call.key_heads;
+  const KeepSubnormals exact;  // For the readers' tables.
+  const CacheReader key_reader(set.blocks, call.keys), value_reader(set.blocks, call.values);
   parallel_for(heads, values_read, threads, [&](int64_t i) {
-    attend_with_head(set, call, i / call.key_heads, i % call.key_heads);
+    attend_with_head(set.attention, call, key_reader, value_reader, i / call.key_heads,
+                     i % call.key_heads);
   });
 }
 
