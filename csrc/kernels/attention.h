@@ -56,12 +56,14 @@ INLINE Vector exponential(Vector x) {
   Vector series = broadcast(1.f / 5040);
 #pragma GCC unroll 8
   for (const float coefficient : kTaylor) series = fused(series, rest, broadcast(coefficient));
+  // The low byte is the exponent modulo 256. Adding float32's bias carries if it is negative.
   const Words biased_exponent = ((Words(rounded) & 0xFF) + 127) & 0xFF;
   const Vector power_of_two = Vector(biased_exponent << 23);
   return x < -87 ? Vector{} : series * power_of_two;
 }
 
-// Replaces each score by e^(score - largest), and returns the sum. `count` is as above.
+// Replaces each score by e^(score - largest), and returns the sum. `count` is a multiple of
+// kScoreStep.
 float weigh_scores(float* scores, int64_t count, float largest) {
   Vector total = {};
   for (int64_t i = 0; i < count; i += kLanes) {
@@ -93,7 +95,10 @@ void add_weighted_values(const float* weights, const FloatRows& values, float* t
 #pragma GCC unroll 4
     for (int i = 0; i < kVectors; ++i) {
       float* const total = totals + column + i * kLanes;
-      write(total, read<Vector>(total) + ((sums[0][i] + sums[1][i]) + (sums[2][i] + sums[3][i])));
+      Vector sum = {};
+#pragma GCC unroll 4
+      for (int turn = 0; turn < kKeysAtOnce; ++turn) sum += sums[turn][i];
+      write(total, read<Vector>(total) + sum);
     }
   }
 }

@@ -13,6 +13,8 @@ namespace dtype_bridge {
 
 // The most values of a cache that are dequantized at once. They stay in the first level of cache.
 inline constexpr int64_t kCacheTile = 4096;
+inline constexpr int64_t kMostKeysInTile = kCacheTile / kHeadSizeStep;
+static_assert(kMostKeysInTile % kScoreStep == 0, "a tile's scores need room for their padding");
 
 // Keys or values. The job's batch is the heads of all pages, and its rows are a page's slots. A
 // block of scales is one row high, or as high as a page.
@@ -60,7 +62,8 @@ inline KeySpan keys_seen_by(const Attention& call, int64_t query, int64_t length
 // One row's weighted sum of the values so far. Weights are relative to the largest score so far.
 class RunningSoftmax {
  public:
-  // A sink is one more key, whose value is zero. So it only takes weight from the others.
+  // A sink is one more key, whose value is zero. So it only takes weight from the others. The
+  // largest score starts finite, since minus infinity less itself would be NaN.
   RunningSoftmax(float sink, int64_t value_size)
       : largest_(std::max(std::numeric_limits<float>::lowest(), sink)),
         total_weight_(std::exp(sink - largest_)),
@@ -78,7 +81,7 @@ class RunningSoftmax {
       largest_ = largest;
     }
     total_weight_ += kernels.weigh_scores(scores, padded_count, largest);
-    const float* const weights = scores;
+    const float* const weights = scores;  // That call has turned the one into the other.
     kernels.add_weighted_values(weights, values, sums_.data());
   }
 
@@ -158,12 +161,12 @@ inline void attend_with_head(const AttentionKernels& kernels, const Attention& c
 
   // The first query sees the earliest key that any does, and the last query the latest.
   const int64_t first_key = seen_by_row.front().first, end = seen_by_row.back().end;
-  const int64_t most_keys_in_tile = kCacheTile / std::max(key_size, value_size);
-  alignas(64) float keys[kCacheTile], values[kCacheTile], scores[kCacheTile / kHeadSizeStep];
+  const int64_t keys_per_tile = kCacheTile / std::max(key_size, value_size);
+  alignas(64) float keys[kCacheTile], values[kCacheTile], scores[kMostKeysInTile];
   for (int64_t key = first_key; key < end;) {
     const int64_t page = call.pages[sequence * call.pages_per_sequence + key / page_size];
     const int64_t matrix = page * call.key_heads + head, slot = key % page_size;
-    const int64_t count = std::min({most_keys_in_tile, page_size - slot, end - key});
+    const int64_t count = std::min({keys_per_tile, page_size - slot, end - key});
     key_reader.read(matrix, slot, count, keys);
     value_reader.read(matrix, slot, count, values);
     for (int64_t row = 0; row < rows; ++row) {

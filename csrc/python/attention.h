@@ -39,7 +39,8 @@ class CacheLayout {
 
   // `tensors` are the codes, the scales, and any global scale or zero points.
   Cache bound_to(const pybind11::list& tensors) const {
-    require(tensors.size() == (global_scale_ || zero_point_ ? 3 : 2), "the cache lacks a tensor");
+    require(tensors.size() == (global_scale_ || zero_point_ ? 3 : 2),
+            "the cache has too few or too many tensors");
     Cache cache = cache_;
     Job& job = cache.job;
     const int64_t cells = cache.has_one_scale ? 1 : job.batch * job.grid_rows * job.grid_columns;

@@ -27,6 +27,8 @@ _CPU = torch.device("cpu")
 _MOST_ROWS = 16  # From about here on, torch's attention on a dequantized copy is quicker.
 _LARGEST_HEAD = 512
 _NARROWEST_BLOCK = 8  # A scale for fewer values of a key would make dequantizing slow.
+_SMALLEST_PAGE = 8  # In slots. A tile ends with its page, so smaller pages are slow too.
+_SMALLEST_SOFTCAP = torch.finfo(torch.float32).tiny
 
 
 def _layout_of(cache: Operand) -> extension.CacheLayout | None:
@@ -60,6 +62,8 @@ def _prepare(problem: Problem) -> Run:
     key_layout = _layout_of(k)
     value_layout = _layout_of(v)
     assert key_layout is not None and value_layout is not None
+    # To the kernel 0 is no cap, so a real one must not round to that in float32.
+    softcap = 0.0 if options.softcap is None else max(options.softcap, _SMALLEST_SOFTCAP)
     kernel = extension.CacheAttention(
         keys=key_layout,
         values=value_layout,
@@ -71,7 +75,7 @@ def _prepare(problem: Problem) -> Run:
         causal=options.causal or "",
         window=options.window or 0,
         scale=options.scale or head_size**-0.5,
-        softcap=options.softcap or 0.0,
+        softcap=softcap,
     )
     # The kernel always takes a block table and sinks. These stand in for those that a call lacks.
     own_pages = torch.arange(batch, device=_CPU)
@@ -101,11 +105,14 @@ def _prepare(problem: Problem) -> Run:
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
     """Yields the one candidate, for a few queries on a quantized cache that comes with lengths."""
-    q, k, v, lengths, _, _ = typing.cast(AttentionOperands, problem.samples)
+    q, k, v, lengths, block_table, _ = typing.cast(AttentionOperands, problem.samples)
     if problem.is_empty or not are_cache_lengths(lengths):
         return
     _, heads, queries, _ = q.shape
-    rows = heads // k.shape[1] * queries
+    _, key_heads, page_size, _ = k.shape
+    if block_table is not None and page_size < _SMALLEST_PAGE:
+        return
+    rows = heads // key_heads * queries
     if rows > _MOST_ROWS or _layout_of(k) is None or _layout_of(v) is None:
         return
     yield Candidate(

@@ -76,9 +76,9 @@ def test_each_scheme_is_read_over_several_tiles_up_to_each_length(scheme, option
 @in_each_instruction_set
 @pytest.mark.parametrize("mask", [False, True, "bottom_right"])
 def test_pages_are_read_in_the_tables_order_and_its_unused_entries_are_not(mask):
-    k, v = varied("nvfp4", 5, 2, 7, 16), varied("int8_row", 5, 2, 7, 32)
+    k, v = varied("nvfp4", 5, 2, 9, 16), varied("int8_row", 5, 2, 9, 32)
     table = torch.tensor([[4, 0, 3], [2, 1, -1], [-1, -1, -1], [3, -1, -1]], dtype=torch.int32)
-    lengths = torch.tensor([21, 8, 0, 2])  # The last has fewer keys than queries.
+    lengths = torch.tensor([27, 10, 0, 2])  # The last has fewer keys than queries.
     check(small_queries(4, 4, 3, 16), k, v, mask, lengths=lengths, block_table=table)
 
 
@@ -90,6 +90,7 @@ def test_pages_are_read_in_the_tables_order_and_its_unused_entries_are_not(mask)
         {"window": 70},
         {"scale": 30.0, "tolerance": 1e-3},  # The exponentials of such scores would overflow.
         {"softcap": 0.5},
+        {"softcap": 1e-50},
         {"sinks": torch.tensor([-math.inf, 1.0, 5.0, 200.0])},
         {"window": 9, "softcap": 2.0, "sinks": torch.arange(8.0).bfloat16()[::2]},
     ],
@@ -176,6 +177,12 @@ def test_a_cache_that_it_cannot_read_in_place_is_left_to_torch(make_unreadable):
     assert not candidates_for(unreadable) and not candidates_for(readable, unreadable)
 
 
+@pytest.mark.parametrize(("slots", "count"), [(7, 0), (8, 1)])
+def test_pages_of_fewer_than_8_slots_are_left_to_torch(slots, count):
+    k, table = varied("fp8_row", 5, 2, slots, 16), torch.tensor([[0], [1]])
+    assert len(candidates_for(k, block_table=table)) == count
+
+
 def test_calls_without_lengths_or_without_queries_are_left_to_torch():
     k = varied("fp8_row", 2, 2, 3, 16)
     assert not candidates_for(k, lengths=None) and not candidates_for(k, queries=0)
@@ -214,7 +221,7 @@ def through_the_bindings(**changes):
         ({"shape": (4, 4, 16)}, "differ in their pages"),
         ({"block": (2, 16)}, "one slot or a whole page"),
         ({"one_scale": True}, "one block"),
-        ({"zero_point": True}, "lacks a tensor"),
+        ({"zero_point": True}, "too few or too many"),
         ({"group": 0}, "a size is zero"),
         ({"key_heads": 3}, "lacks some heads"),
         ({"causal": "middle"}, "unknown corner"),
