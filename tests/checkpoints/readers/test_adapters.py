@@ -92,6 +92,15 @@ def test_the_files_are_those_that_peft_writes(tmp_path):
     assert not model.peft_config["default"].inference_mode
 
 
+def test_an_adapter_that_is_kept_elsewhere_is_written_through_its_readers(tmp_path):
+    model = adapted_mlp()
+    model.save_pretrained(tmp_path / "theirs")
+    readers = {layer: dict(layer.named_parameters(recurse=False)) for layer in model.modules()}
+    adapters.write(model.to("meta"), tmp_path / "ours", readers)
+    ours, theirs = (tmp_path / name / "adapter_model.safetensors" for name in ("ours", "theirs"))
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
 def test_only_an_adapter_of_the_same_shapes_is_read(tmp_path):
     assert adapters.read(adapted_mlp(), tmp_path) is None
     adapted_mlp().save_pretrained(tmp_path)
