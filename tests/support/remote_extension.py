@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 KERNELS = "quantize", "dequantize", "repack", "normalize", "multiplies", "instruction_sets"
-CLASSES = "Multiplier", "IntegerMultiplier"
+CLASSES = "Multiplier", "IntegerMultiplier", "CacheLayout", "CacheAttention"
 
 
 class Request(NamedTuple):
     name: str
     arguments: list  # Tensors travel as arrays of their bytes.
     keywords: dict
-    multiplier: tuple | None  # A class and its arguments, if `name` is one of its methods.
+    owner: dict | None  # How to make the object, if `name` is one of its methods.
 
 
 def mapped(function, arguments):
@@ -39,9 +39,16 @@ def serve():
     def capsule(x):
         return x.__dlpack__() if isinstance(x, np.ndarray) else x
 
+    def made(x):
+        """A dict describes an object of one of the extension's classes."""
+        if not isinstance(x, dict):
+            return x
+        keywords = {name: made(value) for name, value in x["keywords"].items()}
+        return getattr(_C, x["class"])(*x["arguments"], **keywords)
+
     while sys.stdin.buffer.peek():
-        name, arguments, keywords, multiplier = pickle.load(sys.stdin.buffer)
-        owner = _C if multiplier is None else getattr(_C, multiplier[0])(*multiplier[1:])
+        name, arguments, keywords, description = pickle.load(sys.stdin.buffer)
+        owner = _C if description is None else made(description)
         result = getattr(owner, name)(*mapped(capsule, arguments), **keywords)
         pickle.dump((result, list(arrays_in(arguments))), sys.stdout.buffer)
         sys.stdout.buffer.flush()
@@ -59,10 +66,10 @@ def connect(extension, command):
             return tensor
         return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
 
-    def remote(name, multiplier=None):
+    def remote(name, owner=None):
         def call(*arguments, **keywords):
             sent = mapped(bytes_of, arguments)
-            pickle.dump(tuple(Request(name, sent, keywords, multiplier)), server.stdin)
+            pickle.dump(tuple(Request(name, sent, keywords, owner)), server.stdin)
             server.stdin.flush()
             result, written = pickle.load(server.stdout)
             for ours, theirs in zip(arrays_in(sent), written, strict=True):
@@ -71,15 +78,17 @@ def connect(extension, command):
 
         return call
 
-    class Multiplier:
-        def __init__(self, *arguments):
-            self.arguments = arguments
+    class RemoteObject:
+        def __init__(self, *arguments, **keywords):
+            described = {name: getattr(x, "description", x) for name, x in keywords.items()}
+            class_name = type(self).__name__
+            self.description = {"class": class_name, "arguments": arguments, "keywords": described}
 
         def __getattr__(self, name):
-            return remote(name, (type(self).__name__, *self.arguments))
+            return remote(name, self.description)
 
     vars(extension).update({name: remote(name) for name in KERNELS})
-    vars(extension).update({name: type(name, (Multiplier,), {}) for name in CLASSES})
+    vars(extension).update({name: type(name, (RemoteObject,), {}) for name in CLASSES})
 
 
 if __name__ == "__main__":
