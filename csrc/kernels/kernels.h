@@ -116,8 +116,8 @@ struct Images {
 struct IntegerProduct {
   IntegerWeight weight;
   const uint8_t* x;
-  bool x_is_signed;
-  int zero_point;         // Of x as unsigned codes, so 128 for signed ones.
+  bool x_is_signed, x_has_zero_point;
+  int zero_point;         // Of x as unsigned codes. Signed ones move up by 128.
   const float* x_scales;  // One for each row, or for each image.
   int64_t rows;           // Of x, or the pixels of all the output's images.
   DataType bias_type, out_type;

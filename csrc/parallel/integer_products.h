@@ -97,7 +97,7 @@ inline bool run_integer_product(const IntegerKernels& kernels, const IntegerProd
                                 int threads) {
   const int64_t group = p.weight.group_depth;
   const bool lanes_fit_groups = p.weight.groups == 1 || (group & (group - 1)) == 0;
-  const bool is_few = p.rows <= kernels.few_rows && p.x_is_signed && lanes_fit_groups;
+  const bool is_few = p.rows <= kernels.few_rows && !p.x_has_zero_point && lanes_fit_groups;
   return is_few ? run_few_rows(kernels, p, threads) : run_panels(kernels, p, threads);
 }
 

@@ -23,7 +23,8 @@ inline const IntegerKernels& integer_kernels(const std::string& instruction_set)
 // The shapes and types of products of 8-bit inputs with one weight, which are checked once.
 class IntegerMultiplier {
  public:
-  // x is its codes, its scales and, if it is unsigned, its one zero point. w is codes and scales.
+  // x is its codes, its scales and any zero point, which an unsigned x needs. w is codes and
+  // scales.
   using Tensors = const pybind11::list&;
   using Axis = std::array<int64_t, 6>;  // The fields of a ConvolutionAxis.
 
@@ -100,7 +101,9 @@ class IntegerMultiplier {
   // x has `count` rows or images of `size` codes, and `scales` gets one for each.
   IntegerProduct with_operands(Tensors x, Tensors w, Tensor bias, int bias_type, int64_t count,
                                int64_t size, std::vector<float>& scales) const {
-    require(x.size() == (x_is_signed_ ? 2 : 3) && w.size() == 2, "an operand lacks a tensor");
+    const bool has_zero_point = x.size() == 3;
+    const bool is_x_whole = has_zero_point || (x_is_signed_ && x.size() == 2);
+    require(is_x_whole && w.size() == 2, "an operand lacks a tensor");
     IntegerProduct call = {};
     call.weight = weight_;
     call.weight.codes = bytes_of(w[0], product({weight_.rows, weight_.row_bytes}), "data");
@@ -113,7 +116,9 @@ class IntegerMultiplier {
       std::memcpy(&scales[i], given + (x_has_one_scale_ ? 0 : 4 * i), 4);
     call.x_scales = scales.data();
     call.x_is_signed = x_is_signed_;
-    call.zero_point = x_is_signed_ ? 128 : *bytes_of(x[2], 1, "x's zero_point");
+    call.x_has_zero_point = has_zero_point;
+    const uint8_t zero_code = has_zero_point ? *bytes_of(x[2], 1, "x's zero_point") : 0;
+    call.zero_point = x_is_signed_ ? zero_code ^ 0x80 : zero_code;
     if (!bias.is_none()) {
       call.bias = wide_bytes(bias, bias_type, weight_.rows, "bias");
       call.bias_type = DataType(bias_type);

@@ -16,7 +16,7 @@ from torch import Tensor
 from dtype_bridge.dtypes.native import extension
 from dtype_bridge.graphs.ops.arithmetic import reference_arithmetic
 from dtype_bridge.graphs.ops.conv import CONV, ConvOperands, ConvOptions
-from dtype_bridge.graphs.ops.operands import Operand, Operands, in_format
+from dtype_bridge.graphs.ops.operands import Operand, Operands, element_of, in_format
 from dtype_bridge.graphs.routes.cpu.integers import has_one_scale
 from dtype_bridge.graphs.runtime.problem import Problem
 from dtype_bridge.graphs.runtime.route import Candidate, Fusion, Kernel, Run, Upcast
@@ -155,7 +155,7 @@ def _multiplier_for(x: QuantizedTensor, w: QuantizedTensor) -> "extension.Intege
         bits=8,
         group_depth=depth,  # One scale covers all the weights of a channel.
         one_scale=has_one_scale(w),
-        x_is_signed=not x.scheme.zero_point,  # With a zero point it is uint8.
+        x_is_signed=element_of(x).is_signed,
         x_has_one_scale=has_one_scale(x),
     )
 

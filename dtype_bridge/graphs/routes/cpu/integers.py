@@ -17,7 +17,7 @@ from dtype_bridge.dtypes.formats import DataType
 from dtype_bridge.dtypes.native import extension
 from dtype_bridge.graphs.ops.arithmetic import Arithmetic
 from dtype_bridge.graphs.ops.experts import each_expert
-from dtype_bridge.graphs.ops.operands import Operand
+from dtype_bridge.graphs.ops.operands import Operand, element_of
 from dtype_bridge.graphs.routes.cpu import shortcut
 from dtype_bridge.graphs.routes.cpu.shortcut import LeafProduct
 from dtype_bridge.graphs.routes.cpu.weight_only import by_slices
@@ -28,14 +28,16 @@ from dtype_bridge.tensors.kernels import cpu
 from dtype_bridge.tensors.kernels.cpu import NUMBERS
 from dtype_bridge.tensors.leaves import leaves_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.schemes import PRESETS
+from dtype_bridge.tensors.schemes import PRESETS, Scheme
 
 _CPU = torch.device("cpu")
+# The last is what uint8 becomes in a checkpoint, whose layout has only signed integers.
+_SCHEMES_WITH_ONE_SCALE = PRESETS["int8"], PRESETS["uint8"], Scheme("int8", zero_point=True)
 
 
 def has_one_scale(x: QuantizedTensor) -> bool:
     """Returns whether it is 8-bit integers that all share a scale, and any zero point."""
-    return x.scheme in (PRESETS["int8"], PRESETS["uint8"]) and not x.batch_dims
+    return x.scheme in _SCHEMES_WITH_ONE_SCALE and not x.batch_dims
 
 
 def _has_one_weight_scale(stored: StoredMatrix) -> bool:
@@ -80,7 +82,7 @@ def _leaf_product(x: Operand, w: Operand) -> LeafProduct | None:
         bits=stored.element.bits,
         group_depth=stored.block_depth,
         one_scale=_has_one_weight_scale(stored),
-        x_is_signed=not x.scheme.zero_point,  # With a zero point it is uint8.
+        x_is_signed=element_of(x).is_signed,
         x_has_one_scale=not is_by_row,
     )
     columns = stored.rows  # Of the result.

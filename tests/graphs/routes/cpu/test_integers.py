@@ -9,7 +9,7 @@ from helpers import threads
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from integer_operands import powers_of_two, random_input
-from route_problems import assert_near, problem_and_operands, problem_of
+from route_problems import assert_near, problem_and_operands, problem_of, varied
 from torch.nn import functional
 
 import dtype_bridge as db
@@ -180,3 +180,27 @@ def test_it_takes_integers_whose_scales_follow_whole_sums(
     problem = problem_of(db.linear, meta(x_scheme, 3, depth, **x_options), meta(w_scheme, 5, depth))
     found = [(each.upcast, each.fusion, each.is_proven) for each in integers.candidates(problem)]
     assert found == ([(Upcast.NONE, Fusion.WHOLE, True)] if is_taken else [])
+
+
+@pytest.mark.native
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("zero_point", [0, 117, 128, 255])
+@pytest.mark.parametrize(
+    ("function", "x_shape", "w_shape", "w_scheme", "options"),
+    [
+        (db.linear, (1, 256), (9, 256), "int4_group", {}),
+        (db.linear, (40, 256), (9, 256), "int8_row", {}),
+        (db.conv, (2, 3, 6, 7), (5, 3, 3, 3), "int8", {"padding": 1}),
+    ],
+)
+def test_int8_with_a_zero_point_gives_the_bits_that_the_same_values_in_uint8_do(
+    function, x_shape, w_shape, w_scheme, options, zero_point
+):
+    def quantized(codes, scheme, dtype):
+        zero = torch.tensor(zero_point + torch.iinfo(dtype).min, dtype=dtype)
+        return db.QuantizedTensor(codes.to(dtype), 0.3, scheme, zero_point=zero)
+
+    codes, w = torch.randint(256, x_shape), varied(w_scheme, *w_shape)
+    unsigned = quantized(codes, "uint8", torch.uint8)
+    signed = quantized(codes - 128, db.Scheme("int8", zero_point=True), torch.int8)
+    assert torch.equal(function(signed, w, **options), function(unsigned, w, **options))
