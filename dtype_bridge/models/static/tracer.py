@@ -59,10 +59,12 @@ class Trace:
                 continue
             for ours, theirs in zip(self.inputs[name], ranges, strict=True):
                 ours.merge(theirs)
-        # These three map a key to a set, and take the union for each key.
-        for field_name in ("worthwhile", "followers", "paths"):
-            for name, seen in getattr(other, field_name).items():
-                getattr(self, field_name)[name] |= seen
+        for name, worthwhile in other.worthwhile.items():
+            self.worthwhile[name] |= worthwhile
+        for pair, followers in other.followers.items():
+            self.followers[pair] |= followers
+        for name, paths in other.paths.items():
+            self.paths[name] |= paths
 
 
 class NamedOperator(NamedTuple):
